@@ -88,3 +88,11 @@ def test_slides_off_the_training_cloud_are_unfamiliar():
     shifted = slides(100) + 0.5 * rng.normal(size=200)
     assert (familiar.cloud.distances(shifted) > familiar.limit).all()
     assert familiar.min_tiles == 250
+
+
+def test_a_bootstrap_interval_equals_that_of_patients_drawn_one_by_one():
+    truth, prediction = CLASSES.astype(float), PROBABILITIES[:, 2].round(1)
+    drawn = np.random.default_rng(0).integers(150, size=(performance.RESAMPLES + 1, 150))[1:]
+    expected = np.quantile([spearmanr(truth[r], prediction[r])[0] for r in drawn], [0.025, 0.975])
+    found = performance.headline("regression", truth[:, None], prediction[:, None])
+    assert (found.low, found.high) == pytest.approx(tuple(expected))

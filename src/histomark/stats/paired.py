@@ -67,9 +67,18 @@ def holm(p_values: ArrayLike) -> Floats:
 
 def weighted_auroc(truth: Floats, score: Floats, weights: Floats) -> Floats:
     """The area under the ROC curve, where a tie counts half."""
-    cases, controls = (_by_level(score, weights * side) for side in (truth, 1 - truth))
-    below = controls.cumsum(axis=1) - controls / 2
-    return _ratio((cases * below).sum(axis=1), cases.sum(axis=1) * controls.sum(axis=1))
+    positive = truth == 1
+    cases = weights[:, positive]
+    below = _weight_below(score[positive], score[~positive], weights[:, ~positive])
+    return _ratio(_row_sums(cases, below), cases.sum(axis=1) * (weights @ (1 - truth)))
+
+
+def weighted_spearman(a: Floats, b: Floats, weights: Floats) -> Floats:
+    """Spearman's correlation, where tied patients share their mean rank."""
+    middle = weights.sum(axis=1, keepdims=True) / 2
+    first, second = (_weight_below(values, values, weights) - middle for values in (a, b))
+    spreads = _row_sums(weights * first, first) * _row_sums(weights * second, second)
+    return _ratio(_row_sums(weights * first, second), np.sqrt(spreads))
 
 
 def weighted_auprc(truth: Floats, score: Floats, weights: Floats) -> Floats:
@@ -83,6 +92,19 @@ def weighted_auprc(truth: Floats, score: Floats, weights: Floats) -> Floats:
 def weighted_f1(truth: Floats, call: Floats, weights: Floats) -> Floats:
     """F1 among the patients whose `call` is not NaN."""
     return _ratio(weights @ np.nan_to_num(2 * truth * call), weights @ np.nan_to_num(truth + call))
+
+
+def _weight_below(these: Floats, others: Floats, weights: Floats) -> Floats:
+    """For each of `these`, the weight of the `others` with a lower value, and half of the tied."""
+    order = np.argsort(others)
+    running = np.zeros((len(weights), len(others) + 1))
+    np.cumsum(weights[:, order], axis=1, out=running[:, 1:])
+    lower, upper = (np.searchsorted(others[order], these, side) for side in ("left", "right"))
+    return (running[:, lower] + running[:, upper]) / 2
+
+
+def _row_sums(a: Floats, b: Floats) -> Floats:
+    return np.asarray(np.einsum("ij,ij->i", a, b))
 
 
 def _by_level(values: Floats, weights: Floats) -> Floats:

@@ -1,25 +1,26 @@
 """The metrics of every kind of target, from truth (n, columns) and scores (n, outputs).
 
 Truth is a class number, a value, or time and event. Scores are class probabilities, a value
-or a risk. Bootstrap intervals resample patients with a fixed seed.
+or a risk. Bootstrap intervals resample patients with a fixed seed. A resample is a row of
+weights, as in `paired`, so patients are sorted once and not once a resample.
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 from numpy.typing import NDArray
-from scipy.stats import rankdata
 
 from histomark.stats.intervals import Z_95, Estimate
 from histomark.stats.metrics import auroc, delong_difference
+from histomark.stats.paired import Measure, weighted_auroc, weighted_spearman
 from histomark.stats.survival import concordance, concordance_difference
 
 Floats = NDArray[np.floating]
-Rows = NDArray[np.intp]
 
 RESAMPLES = 1000
 CALIBRATION_BINS = 10
+_WEIGHTS_AT_ONCE = 60_000  # small enough for the processor's cache
 HEADLINES = {
     "binary": "auroc",
     "multiclass": "auroc",
@@ -35,7 +36,7 @@ def headline(kind: str, truth: Floats, scores: Floats) -> Estimate:
         return auroc(truth[:, 0], scores[:, 1])
     if kind == "survival":
         return concordance(truth[:, 0], truth[:, 1], scores[:, 0])
-    return bootstrap(_ranking(kind, truth, scores), len(truth))
+    return _bootstrap(_ranking(kind, truth, scores), len(truth))
 
 
 def headline_difference(kind: str, truth: Floats, a: Floats, b: Floats) -> Estimate:
@@ -45,7 +46,7 @@ def headline_difference(kind: str, truth: Floats, a: Floats, b: Floats) -> Estim
     if kind == "survival":
         return concordance_difference(truth[:, 0], truth[:, 1], a[:, 0], b[:, 0])[0]
     first, second = _ranking(kind, truth, a), _ranking(kind, truth, b)
-    return bootstrap(lambda rows: first(rows) - second(rows), len(truth))
+    return _bootstrap(lambda weights: first(weights) - second(weights), len(truth))
 
 
 def mean_estimate(estimates: Sequence[Estimate], sizes: Sequence[int]) -> Estimate:
@@ -82,20 +83,29 @@ def within_auroc(truth: Floats, score: Floats, groups: NDArray[np.integer]) -> E
 
 def regression_metrics(truth: Floats, prediction: Floats) -> dict[str, Estimate]:
     """Pearson's r, the share of variance explained, and the mean absolute and RMS errors."""
-    error = prediction - truth
-    statistics: dict[str, Callable[[Rows], Floats]] = {
-        "pearson": lambda rows: _correlation(truth[rows], prediction[rows]),
-        "r2": lambda rows: 1 - (error[rows] ** 2).mean(1) / truth[rows].var(1),
-        "mae": lambda rows: np.abs(error[rows]).mean(1),
-        "rmse": lambda rows: np.sqrt((error[rows] ** 2).mean(1)),
+    error, count = prediction - truth, len(truth)
+
+    def covariance(weights: Floats, a: Floats, b: Floats) -> Floats:
+        a, b = (values - (weights @ values / count)[:, None] for values in (a, b))
+        return np.einsum("ij,ij,ij->i", weights, a, b) / count
+
+    def pearson(weights: Floats) -> Floats:
+        spreads = covariance(weights, truth, truth) * covariance(weights, prediction, prediction)
+        return covariance(weights, truth, prediction) / np.sqrt(spreads)
+
+    measures: dict[str, Measure] = {
+        "pearson": pearson,
+        "r2": lambda weights: 1 - weights @ error**2 / count / covariance(weights, truth, truth),
+        "mae": lambda weights: weights @ np.abs(error) / count,
+        "rmse": lambda weights: np.sqrt(weights @ error**2 / count),
     }
-    return {name: bootstrap(statistic, len(truth)) for name, statistic in statistics.items()}
+    return {name: _bootstrap(measure, count) for name, measure in measures.items()}
 
 
 def brier(truth: Floats, probabilities: Floats) -> Estimate:
     """Half the squared distance to the true class, which for two classes is the usual score."""
     errors = ((probabilities - np.eye(probabilities.shape[1])[truth.astype(int)]) ** 2).sum(1) / 2
-    return bootstrap(lambda rows: errors[rows].mean(1), len(truth))
+    return _bootstrap(lambda weights: weights @ errors / len(truth), len(truth))
 
 
 def calibration_error(truth: Floats, probability: Floats) -> Estimate:
@@ -106,22 +116,28 @@ def calibration_error(truth: Floats, probability: Floats) -> Estimate:
     """
     bins = np.minimum(probability * CALIBRATION_BINS, CALIBRATION_BINS - 1).astype(int)
     gaps = np.eye(CALIBRATION_BINS)[bins] * (truth - probability)[:, None]
-    values = _resample(lambda rows: np.abs(gaps[rows].mean(1)).sum(1), len(truth))
+    values = _resample(lambda weights: np.abs(weights @ gaps).sum(1) / len(truth), len(truth))
     value, half = float(values[0]), Z_95 * float(values[1:].std())
     return Estimate(value, max(value - half, 0), min(value + half, 1))
 
 
-def bootstrap(statistic: Callable[[Rows], Floats], patients: int) -> Estimate:
-    """A statistic with its percentile interval. It maps row numbers (samples, n) to (samples,)."""
-    return _percentiles(_resample(statistic, patients)) if patients else Estimate()
+def _bootstrap(measure: Measure, patients: int) -> Estimate:
+    return _percentiles(_resample(measure, patients)) if patients else Estimate()
 
 
-def _resample(statistic: Callable[[Rows], Floats], patients: int) -> Floats:
-    """The statistic of the patients themselves, then of each resample."""
-    rows = np.random.default_rng(0).integers(patients, size=(RESAMPLES + 1, patients))
-    rows[0] = np.arange(patients)
-    with np.errstate(invalid="ignore", divide="ignore"):
-        return np.concatenate([statistic(part) for part in np.array_split(rows, 10)])
+def _resample(measure: Measure, patients: int) -> Floats:
+    """The measure of the patients themselves, then of each resample."""
+    rng, figures = np.random.default_rng(0), []
+    step = max(1, _WEIGHTS_AT_ONCE // patients)
+    for start in range(0, RESAMPLES + 1, step):
+        drawn = rng.integers(patients, size=(min(step, RESAMPLES + 1 - start), patients))
+        if start == 0:
+            drawn[0] = np.arange(patients)
+        drawn += patients * np.arange(len(drawn))[:, None]
+        weights = np.bincount(drawn.ravel(), minlength=drawn.size).reshape(drawn.shape)
+        with np.errstate(invalid="ignore", divide="ignore"):
+            figures.append(measure(weights.astype(float)))
+    return np.concatenate(figures)
 
 
 def _percentiles(values: Floats) -> Estimate:
@@ -133,19 +149,9 @@ def _percentiles(values: Floats) -> Estimate:
     return Estimate(float(values[0]), *((low, high) if high > low else (math.nan, math.nan)))
 
 
-def _ranking(kind: str, truth: Floats, scores: Floats) -> Callable[[Rows], Floats]:
+def _ranking(kind: str, truth: Floats, scores: Floats) -> Measure:
     if kind == "regression":
-        return lambda rows: _correlation(*(rankdata(v[rows, 0], axis=1) for v in (truth, scores)))
-
-    def one_against_rest(rows: Rows, label: int) -> Floats:
-        cases = truth[rows, 0] == label
-        ranks, count = rankdata(scores[rows, label], axis=1), cases.sum(1)
-        return ((ranks * cases).sum(1) / count - (count + 1) / 2) / (rows.shape[1] - count)
-
+        return lambda weights: weighted_spearman(truth[:, 0], scores[:, 0], weights)
     present = np.unique(truth[:, 0]).astype(int)
-    return lambda rows: np.mean([one_against_rest(rows, label) for label in present], axis=0)
-
-
-def _correlation(a: Floats, b: Floats) -> Floats:
-    a, b = a - a.mean(1, keepdims=True), b - b.mean(1, keepdims=True)
-    return (a * b).sum(1) / np.sqrt((a**2).sum(1) * (b**2).sum(1))
+    classes = [((truth[:, 0] == label).astype(float), scores[:, label]) for label in present]
+    return lambda weights: np.mean([weighted_auroc(*one, weights) for one in classes], axis=0)
