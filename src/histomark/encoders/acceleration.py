@@ -3,11 +3,35 @@
 from typing import Any
 
 import torch
-from timm.layers import Attention, Mlp
+from timm.layers import Attention, GluMlp, Mlp, SwiGLU
 from timm.models.vision_transformer import Block, VisionTransformer
 from torch import Tensor, nn
 
 from histomark.encoders.backbone import Backbone
+from histomark.runtime.errors import InputError
+
+# Modules that are known to call their linear layers, and never to read the weights themselves.
+_TIMM_OWNERS = (Attention, GluMlp, Mlp, SwiGLU)
+_TRANSFORMERS_OWNERS = ("transformers.models.dinov2", "transformers.models.vit.")
+
+
+def quantise(backbone: Backbone, device: torch.device, precision: torch.dtype) -> None:
+    """Move a transformer's linear layers to int8, in place. They give results in `precision`."""
+    from histomark.encoders.quantised import QuantisedLinear  # numba is slow to import
+
+    # Without these instructions the sums of products saturate, with no error.
+    if device.type != "cpu" or not torch.cpu._is_vnni_supported():
+        raise InputError(
+            "int8 features need a CPU with AVX-512 VNNI, and --device cpu. On other hardware, "
+            "extract and train without encoder.precision=int8."
+        )
+    if not (layers := _linear_layers(backbone.requires_grad_(False).network)):
+        raise InputError(
+            f"'{backbone.name}' is not a transformer, so it cannot take encoder.precision=int8."
+        )
+    for owner, name, layer in layers:
+        setattr(owner, name, QuantisedLinear(layer, precision))
+    backbone.quantised = True
 
 
 def accelerate(backbone: Backbone, device: torch.device, precision: torch.dtype) -> None:
@@ -62,18 +86,31 @@ class _PackedLinear(nn.Module):
         return torch.ops.mkldnn._linear_pointwise(values, self.packed, self.bias, *self.after)
 
 
-def _use_onednn(network: nn.Module, precision: torch.dtype) -> None:
-    # Only owners that are known to call their layers, and never to read the weights themselves.
-    for module in [module for module in network.modules() if type(module) in (Attention, Mlp)]:
-        owner: Any = module
-        if isinstance(module, Attention):
-            # In bfloat16, two plain matrix products beat the CPU's fused attention.
-            owner.fused_attn = precision == torch.float32
-        elif type(owner.fc1) is nn.Linear and getattr(owner.act, "approximate", "") == "none":
-            owner.fc1, owner.act = _PackedLinear(owner.fc1, gelu=True), nn.Identity()
-        for name, layer in list(module.named_children()):
-            if type(layer) is nn.Linear:
-                setattr(module, name, _PackedLinear(layer, gelu=False))
+def _use_onednn(network: Any, precision: torch.dtype) -> None:
+    # In bfloat16, two plain matrix products beat the CPU's fused attention.
+    fused = precision == torch.float32
+    if hasattr(network, "set_attn_implementation"):
+        network.set_attn_implementation("sdpa" if fused else "eager")
+    for module in network.modules():
+        if type(module) is Attention:
+            module.fused_attn = fused
+    for owner, name, layer in _linear_layers(network):
+        is_first = type(owner) is Mlp and name == "fc1"
+        gelu = is_first and getattr(owner.act, "approximate", "") == "none"
+        setattr(owner, name, _PackedLinear(layer, gelu=gelu))
+        if gelu:
+            owner.act = nn.Identity()
+
+
+def _linear_layers(network: nn.Module) -> list[tuple[Any, str, nn.Linear]]:
+    """The owner and the name of each linear layer that another can stand in for."""
+    return [
+        (owner, name, layer)
+        for owner in network.modules()
+        if type(owner) in _TIMM_OWNERS or type(owner).__module__.startswith(_TRANSFORMERS_OWNERS)
+        for name, layer in owner.named_children()
+        if type(layer) is nn.Linear
+    ]
 
 
 def _is_plain(attention: Attention) -> bool:

@@ -36,10 +36,12 @@ class Backbone(nn.Module):
 
     `revision` is the SHA-256 of the weights, the same for a hub model and its offline copy.
     `saw_tcga` is true where TCGA slides are known to have been part of its pretraining.
+    `quantised` is true once its linear layers multiply in int8.
     """
 
     mean: Tensor
     deviation: Tensor
+    quantised = False
 
     def __init__(self, name: str, revision: str, parts: Parts) -> None:
         super().__init__()

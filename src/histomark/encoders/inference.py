@@ -8,7 +8,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from histomark.encoders.acceleration import accelerate
+from histomark.encoders.acceleration import accelerate, quantise
 from histomark.encoders.backbone import Backbone, load_backbone
 from histomark.recipes.settings import EncoderSettings
 from histomark.runtime.errors import SlideError
@@ -27,9 +27,12 @@ class Encoder:
     """
 
     def __init__(self, backbone: Backbone, device: torch.device, precision: torch.dtype) -> None:
+        self.precision = str(precision).removeprefix("torch.")
+        if precision == torch.int8:
+            precision = pick_precision(backbone, device)
+            quantise(backbone, device, precision)
         accelerate(backbone, device, precision)
         self.backbone, self.device, self._dtype = backbone, device, precision
-        self.precision = str(precision).removeprefix("torch.")
         cores = torch.get_num_threads() if device.type == "cpu" else 1
         self.batch = PASS[device.type] * (PASSES_PER_CORE * cores if device.type == "cpu" else 1)
         self._cores = ThreadPoolExecutor(cores, "encoder", _use_one_thread)
@@ -42,7 +45,8 @@ class Encoder:
         features = torch.cat(list(self._cores.map(self._encode, passes))).numpy()
         if not np.isfinite(features).all():
             raise SlideError(
-                f"The encoder overflowed in {self.precision}. Use --set encoder.precision=float32."
+                f"The encoder overflowed in {self.precision}. Run `extract` with "
+                "--set encoder.precision=float32."
             )
         return features
 

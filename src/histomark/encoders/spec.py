@@ -17,6 +17,8 @@ class FeatureSpec(Section):
     pooling: Literal["cls", "mean", "cls+mean"] | None = None
     input_px: int | None = None
     colours: tuple[tuple[float, ...], tuple[float, ...]] | None = None
+    int8: bool = False
+    """The floating-point formats agree closely enough to be mixed, and int8 does not."""
     tiles: TileSettings | None = None
     tiling: str | None = None
     """Another tool's tile size, in that tool's terms."""
@@ -34,7 +36,11 @@ class FeatureSpec(Section):
     def encoder_settings(self, weights: str | None = None) -> EncoderSettings:
         """The settings that load the same encoder again."""
         return EncoderSettings(
-            name=self.encoder, weights=weights, pooling=self.pooling, input_px=self.input_px
+            name=self.encoder,
+            weights=weights,
+            pooling=self.pooling,
+            precision="int8" if self.int8 else "auto",
+            input_px=self.input_px,
         )
 
     def _meaning(self) -> dict[str, Any]:

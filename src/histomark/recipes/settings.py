@@ -8,6 +8,8 @@ from pydantic import ConfigDict, Field, field_validator
 from histomark.recipes.section import Section
 from histomark.recipes.tiles import TileSettings
 
+Precision = Literal["auto", "float32", "bfloat16", "float16", "int8"]
+
 
 class EncoderSettings(Section):
     """Which network turns a tile into features."""
@@ -15,7 +17,7 @@ class EncoderSettings(Section):
     name: str | None = None
     weights: str | None = None
     pooling: Literal["cls", "mean", "cls+mean"] | None = None
-    precision: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
+    precision: Precision = "auto"
     finetune: bool = False
     input_px: int | None = Field(None, ge=16, le=2048)
 

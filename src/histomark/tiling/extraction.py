@@ -55,6 +55,7 @@ def feature_spec(backbone: "Backbone", tiles: TileSettings, regions: bool) -> Fe
         pooling=backbone.pooling,
         input_px=backbone.input_px,
         colours=backbone.colours,
+        int8=backbone.quantised,
         tiles=stored_settings(tiles),
         regions=regions,
     )

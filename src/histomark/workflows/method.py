@@ -17,6 +17,8 @@ from histomark.workflows.inputs import Opened
 def check_recipe(recipe: Recipe, *, from_pixels: bool) -> None:
     """Refuse settings that are wrong in themselves."""
     check_augmentations(recipe.bags.augment)
+    if from_pixels and recipe.encoder.precision == "int8":
+        raise InputError("An encoder cannot be fine-tuned in int8. Set encoder.finetune=false.")
     for part in parts_of(recipe.aggregator):
         kind, options = find_aggregator(part)
         with seeded(0):
@@ -41,7 +43,8 @@ def check_positions(recipe: Recipe, opened: Opened) -> None:
 
 def as_stored(recipe: Recipe, features: FeatureSpec) -> Recipe:
     """The recipe as it was really run, without the paths of slides, which can name a patient."""
-    encoder = recipe.encoder.model_copy(update={"name": features.encoder, "weights": None})
+    made = {"name": features.encoder, "weights": None, "precision": _precision(recipe, features)}
+    encoder = recipe.encoder.model_copy(update=made)
     return recipe.model_copy(update={"tiles": features.tiles or TileSettings(), "encoder": encoder})
 
 
@@ -51,6 +54,7 @@ def departures(recipe: Recipe, features: FeatureSpec) -> list[str]:
     made = {f"tiles.{key}": tiles.get(key) for key in TileSettings.model_fields}
     made |= {f"encoder.{key}": getattr(features, key) for key in ("pooling", "input_px")}
     made |= {"encoder.name": features.encoder, "encoder.finetune": False}
+    made |= {"encoder.precision": _precision(recipe, features)}
     stated = {
         f"{section}.{key}": value
         for section in ("tiles", "encoder")
@@ -68,3 +72,9 @@ def departures(recipe: Recipe, features: FeatureSpec) -> list[str]:
     note = f"The features differ from the recipe's: {'; '.join(differing)}."
     log.warning("%s", note)
     return [note]
+
+
+def _precision(recipe: Recipe, features: FeatureSpec) -> str:
+    """The recipe's precision, unless the features contradict it."""
+    agree = features.int8 == (recipe.encoder.precision == "int8")
+    return recipe.encoder.precision if agree else features.encoder_settings().precision
