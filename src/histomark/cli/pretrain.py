@@ -38,21 +38,7 @@ def pretrain(
     overwrite: o.Overwrite = False,
 ) -> None:
     """Train an encoder on unlabelled slides with DINO. A rerun goes on where it stopped."""
-    result = histomark.pretrain(
-        slides,
-        out,
-        start_from=start_from,
-        weights=weights,
-        tile_um=tile_um,
-        recipe=recipe,
-        settings=settings or (),
-        assume_mpp=assume_mpp,
-        regions=regions,
-        device=device,
-        workers=workers,
-        seed=seed,
-        overwrite=overwrite,
-    )
+    result = histomark.pretrain(**o.given(locals()))
     if result.leads:
         finish_slides(result.status, out / "report.html")
 
@@ -77,17 +63,5 @@ def attention(
     overwrite: o.Overwrite = False,
 ) -> None:
     """Show where each head of an encoder looks in a few tiles."""
-    status = histomark.attention_maps(
-        slides,
-        out,
-        encoder=encoder,
-        weights=weights,
-        tiles=tiles,
-        at=at or (),
-        tile_um=tile_um,
-        assume_mpp=assume_mpp,
-        device=device,
-        seed=seed,
-        overwrite=overwrite,
-    )
+    status = histomark.attention_maps(**o.given(locals()))
     finish_slides(status, out / "report.html")

@@ -32,19 +32,7 @@ def inspect(
     overwrite: o.Overwrite = False,
 ) -> None:
     """Check slides: pixel size, tissue, ink and blur."""
-    status = histomark.inspect(
-        slides,
-        out,
-        tile_um=tile_um,
-        keep_fat=keep_fat,
-        assume_mpp=assume_mpp,
-        regions=regions,
-        workers=workers,
-        scheduler=scheduler,
-        shard=shard,
-        stall_s=stall_s,
-        overwrite=overwrite,
-    )
+    status = histomark.inspect(**o.given(locals()))
     finish_slides(status, out / "report.html")
 
 
@@ -72,24 +60,7 @@ def extract(
     overwrite: o.Overwrite = False,
 ) -> None:
     """Turn slides into tile features. A rerun skips what is done."""
-    status = histomark.extract(
-        slides,
-        out,
-        encoder=encoder,
-        weights=weights,
-        tile_um=tile_um,
-        recipe=recipe,
-        settings=settings or (),
-        assume_mpp=assume_mpp,
-        regions=regions,
-        tumour=tumour,
-        device=device,
-        workers=workers,
-        scheduler=scheduler,
-        shard=shard,
-        stall_s=stall_s,
-        overwrite=overwrite,
-    )
+    status = histomark.extract(**o.given(locals()))
     finish_slides(status, out / "status.csv")
 
 
@@ -107,19 +78,7 @@ def tumour_map(
     overwrite: o.Overwrite = False,
 ) -> None:
     """Draw each slide's tumour, as a picture and as outlines for QuPath."""
-    status = histomark.tumour_map(
-        segmenter,
-        slides,
-        out,
-        threshold=threshold,
-        assume_mpp=assume_mpp,
-        device=device,
-        workers=workers,
-        scheduler=scheduler,
-        shard=shard,
-        stall_s=stall_s,
-        overwrite=overwrite,
-    )
+    status = histomark.tumour_map(**o.given(locals()))
     finish_slides(status, out / "status.csv")
 
 

@@ -15,8 +15,6 @@ from histomark.slides.pixel_size import check_assumed
 from histomark.slides.sources import SlideSource
 from histomark.tiling.extraction import Extraction
 
-__all__ = ["extract", "regions_folder", "run_extraction"]
-
 
 def extract(
     slides: str | Path | Iterable[str | Path],
