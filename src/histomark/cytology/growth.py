@@ -1,5 +1,7 @@
 """Grow each cell from its nucleus, until it meets a membrane, another cell or a distance limit."""
 
+from itertools import product
+
 import numpy as np
 from numba import njit
 from numpy.typing import NDArray
@@ -16,6 +18,7 @@ SEARCH_UM = 8.0
 _STRAIGHT, _DIAGONAL = 5, 7  # the length of a step, in fifths of a pixel
 _WALL_COST = 2  # slower on a wall, so that a cell does not creep along its neighbours' membranes
 _UNREACHED = 30_000
+_BLOCK_PX = 256
 
 
 def find_walls(dab: Field, mpp: float) -> tuple[Field, Field]:
@@ -44,11 +47,35 @@ def grow_cells(
     return _tidy(cells, nuclei)
 
 
-@njit(cache=True, nogil=True)
 def _spread(
     nuclei: Labels, dab: Field, on_wall: Mask, limits: NDArray[np.int64]
 ) -> tuple[Labels, NDArray[np.int16]]:
-    """Dial's shortest paths from the nuclei. Returns each pixel's label and its distance."""
+    """Each pixel's label, and its distance from that nucleus.
+
+    The search sweeps its picture once for each distance, so it runs on blocks that fit the
+    processor's cache. No path is longer than a block's margin, which keeps the result exact.
+    """
+    cells, distance = np.empty_like(nuclei), np.empty(nuclei.shape, np.int16)
+    margin = limits.max() // _STRAIGHT
+    for y, x in product(*(range(0, size, _BLOCK_PX) for size in nuclei.shape)):
+        top, left, bottom, right = (
+            max(y - margin, 0),
+            max(x - margin, 0),
+            y + _BLOCK_PX,
+            x + _BLOCK_PX,
+        )
+        box = np.s_[top : bottom + margin, left : right + margin]
+        found = _shortest_paths(nuclei[box].copy(), dab[box].copy(), on_wall[box].copy(), limits)
+        for whole, part in zip((cells, distance), found, strict=True):
+            whole[y:bottom, x:right] = part[y - top : bottom - top, x - left : right - left]
+    return cells, distance
+
+
+@njit(cache=True, nogil=True)
+def _shortest_paths(
+    nuclei: Labels, dab: Field, on_wall: Mask, limits: NDArray[np.int64]
+) -> tuple[Labels, NDArray[np.int16]]:
+    """Dial's algorithm, from all the nuclei at once."""
     height, width = nuclei.shape
     cells = nuclei.copy()
     distance = np.full((height, width), _UNREACHED, np.int16)

@@ -89,7 +89,7 @@ def _join_halves(labels: Labels, count: int, largest: float) -> Labels:
     for a, b in pairs[whole][np.argsort(-neck[whole], kind="stable")].tolist():
         if free[a] and free[b]:
             numbers[b + 1], free[a], free[b] = a + 1, False, False
-    return numbers.take(labels)
+    return _renumbered(labels, numbers)
 
 
 @njit(cache=True, nogil=True)
@@ -143,7 +143,17 @@ def _peaks(field: Field, least: float) -> Points:
 
 def _keep(labels: Labels, kept: Mask, first: int = 0) -> tuple[Labels, int]:
     numbers = np.concatenate([[0], (first + np.cumsum(kept)) * kept]).astype(np.int32)
-    return numbers.take(labels), int(kept.sum())
+    return _renumbered(labels, numbers), int(kept.sum())
+
+
+@njit(cache=True, nogil=True)
+def _renumbered(labels: Labels, numbers: Labels) -> Labels:
+    """`numbers[labels]`, for which NumPy would first copy the labels to 64 bits."""
+    result = np.empty_like(labels)
+    for y in range(labels.shape[0]):
+        for x in range(labels.shape[1]):
+            result[y, x] = numbers[labels[y, x]]
+    return result
 
 
 @njit(cache=True, nogil=True)
