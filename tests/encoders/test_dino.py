@@ -4,11 +4,12 @@ import numpy as np
 import pytest
 import torch
 
-from histomark.encoders.backbone import load_backbone, timm_arguments
+from histomark.encoders.backbone import load_backbone
 from histomark.encoders.dino.collapse import measure_variety
 from histomark.encoders.dino.design import choose_design
 from histomark.encoders.dino.distillation import Distillation, distil, rates_at
 from histomark.encoders.dino.settings import DinoSettings
+from histomark.encoders.parts import timm_arguments
 from histomark.recipes.settings import EncoderSettings
 from histomark.training.team import Team
 from tests.support import TINY_VIT, save_timm_model

@@ -1,34 +1,18 @@
 """Build the network that turns a tile's pixels into one feature vector."""
 
-from dataclasses import dataclass, replace
-from pathlib import Path
+from dataclasses import replace
 from typing import Any
 
-import timm
 import torch
-from timm.models.vgg import VGG
 from torch import Tensor, nn
 
-from histomark.encoders.ctranspath import ctranspath_file, load_ctranspath
-from histomark.encoders.table import Colours, EncoderRow, Pooling, find_row, pretraining_record
+from histomark.encoders.ctranspath import ctranspath_file
+from histomark.encoders.parts import Parts, read_parts
+from histomark.encoders.table import find_row
 from histomark.encoders.weights import locate, weights_file
 from histomark.recipes.settings import EncoderSettings
 from histomark.runtime.errors import InputError
-from histomark.runtime.files import read_json
 from histomark.runtime.fingerprints import file_digest
-
-
-@dataclass(frozen=True)
-class Parts:
-    """A network, and how to feed it and read it."""
-
-    network: nn.Module
-    colours: Colours
-    input_px: int
-    pooling: Pooling
-    prefix_tokens: int
-    channels_last: bool = False
-    saw_tcga: bool = False
 
 
 class Backbone(nn.Module):
@@ -111,7 +95,7 @@ def load_backbone(settings: EncoderSettings) -> Backbone:
         name, source = locate(settings.name, row, settings.weights)
         weights = weights_file(source)
     try:
-        parts = _read(source, row)
+        parts = read_parts(source, row)
     except InputError:
         raise
     except Exception as error:  # each library has its own errors for a wrong or damaged file
@@ -128,19 +112,6 @@ def load_backbone(settings: EncoderSettings) -> Backbone:
     if settings.input_px and settings.input_px != backbone.input_px:
         _resize(backbone, settings.input_px)
     return backbone
-
-
-def timm_arguments(arguments: dict[str, Any], *, swiglu: bool) -> dict[str, Any]:
-    """Arguments for timm, with the layers that a config.json cannot name."""
-    layers = {"mlp_layer": timm.layers.SwiGLUPacked, "act_layer": nn.SiLU}
-    return arguments | (layers if swiglu else {})
-
-
-def _read(source: Path, row: EncoderRow | None) -> Parts:
-    if row and row.loader == "ctranspath":
-        return Parts(load_ctranspath(source), row.colours, row.input_px, "mean", 0, True)
-    is_timm = row.loader == "timm" if row else "architecture" in read_json(source / "config.json")
-    return (_from_timm if is_timm else _from_transformers)(source, row)
 
 
 def _resize(backbone: Backbone, input_px: int) -> None:
@@ -161,63 +132,3 @@ def _resize(backbone: Backbone, input_px: int) -> None:
 
 def _brief(error: Exception) -> str:
     return " ".join(str(error).split())[:300]
-
-
-def _from_timm(folder: Path, row: EncoderRow | None) -> Parts:
-    record = pretraining_record(folder)
-    swiglu = row.swiglu if row else record.get("swiglu", False)
-    arguments = timm_arguments(row.arguments if row else {}, swiglu=swiglu)
-    network: Any = timm.create_model(
-        f"local-dir:{folder.resolve()}", pretrained=True, num_classes=0, **arguments
-    )
-    if issubclass(type(network), VGG):
-        network.pre_logits = nn.Identity()  # the fully connected layers, 86% of the weights
-    stated = network.pretrained_cfg
-    in_file = read_json(folder / "config.json")
-    if row is None and not {"mean", "std"} <= set(in_file.get("pretrained_cfg", in_file)):
-        raise InputError(f"{folder}/config.json must state the mean and std of the input colours.")
-    has_class_token = getattr(network, "cls_token", None) is not None
-    pools_class_token = has_class_token and getattr(network, "global_pool", "") != "avg"
-    return Parts(
-        network,
-        colours=(tuple(stated["mean"]), tuple(stated["std"])),
-        input_px=stated["input_size"][-1],
-        pooling=record.get("pooling", "cls" if pools_class_token else "mean"),
-        prefix_tokens=getattr(network, "num_prefix_tokens", int(has_class_token)),
-        channels_last=getattr(network, "output_fmt", "") == "NHWC",
-        saw_tcga=record.get("saw_tcga", False),
-    )
-
-
-def _from_transformers(folder: Path, row: EncoderRow | None) -> Parts:
-    try:
-        import transformers
-    except ImportError:
-        raise InputError(
-            "This encoder needs transformers. In histomark's folder, run: "
-            'pip install ".[transformers]"'
-        ) from None
-    transformers.logging.set_verbosity_error()
-    transformers.logging.disable_progress_bar()
-    network, loading = getattr(transformers, row.loader if row else "AutoModel").from_pretrained(
-        folder,
-        trust_remote_code=False,
-        output_loading_info=True,
-        **(row.arguments if row else {}),
-    )
-    # transformers fills in missing weights at random and goes on.
-    if missing := [key for key in loading["missing_keys"] if not key.startswith("pooler.")]:
-        raise ValueError(f"{len(missing)} weights are missing, such as {min(missing)}")
-    if not hasattr(getattr(network, "embeddings", None), "cls_token"):
-        raise InputError(
-            f"{folder} holds no vision transformer with a class token. Use timm's copy."
-        )
-    if row:
-        colours = row.colours
-    else:
-        stated = read_json(folder / "preprocessor_config.json")
-        colours = tuple(stated["image_mean"]), tuple(stated["image_std"])
-    registers = getattr(network.config, "num_register_tokens", 0)
-    # DINOv2 models state 518 px, and resize their position table to the usual 224.
-    input_px = 224 if "dino" in network.config.model_type else network.config.image_size
-    return Parts(network.float(), colours, input_px, "cls", prefix_tokens=1 + registers)

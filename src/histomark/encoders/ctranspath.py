@@ -4,9 +4,7 @@ import pickle
 from pathlib import Path
 from typing import Any
 
-import timm
 import torch
-from timm.models.swin_transformer import checkpoint_filter_fn
 from torch import nn
 
 from histomark.runtime.errors import InputError
@@ -28,6 +26,9 @@ def ctranspath_file(weights: str | None) -> Path:
 
 def load_ctranspath(path: Path) -> nn.Module:
     """The network with the weights of the makers' file. Every weight must be there."""
+    import timm
+    from timm.models.swin_transformer import checkpoint_filter_fn
+
     try:
         saved = torch.load(path, map_location="cpu", weights_only=True)
     except pickle.UnpicklingError:  # torch's own message advises running the file's code

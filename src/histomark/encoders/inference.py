@@ -8,7 +8,6 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from histomark.encoders.acceleration import accelerate, quantise
 from histomark.encoders.backbone import Backbone, load_backbone
 from histomark.recipes.settings import EncoderSettings
 from histomark.runtime.errors import SlideError
@@ -27,6 +26,8 @@ class Encoder:
     """
 
     def __init__(self, backbone: Backbone, device: torch.device, precision: torch.dtype) -> None:
+        from histomark.encoders.acceleration import accelerate, quantise  # it imports timm
+
         self.precision = str(precision).removeprefix("torch.")
         if precision == torch.int8:
             precision = pick_precision(backbone, device)

@@ -37,7 +37,7 @@ class Bag:
     positions: Tensor | None = None
 
     def __len__(self) -> int:
-        return len(self.tiles)
+        return self.tiles.shape[0]
 
     def take(self, rows: Rows | None) -> "Bag":
         """The bag of these tiles, in this order. None means all."""

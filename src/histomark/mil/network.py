@@ -76,7 +76,7 @@ class Network(nn.Module):
     def batch(self, bags: Sequence[Bag]) -> Batch:
         """What the aggregator sees of these bags of features."""
         batch = collate(bags, self.centre.device)
-        return replace(batch, features=(batch.features - self.centre) / self.scale)
+        return replace(batch, features=(batch.features - self.centre).div_(self.scale))
 
     def forward(self, bags: Sequence[Bag]) -> Tensor:
         return self.aggregator(self.batch(bags)) - self.offset

@@ -9,8 +9,9 @@ from safetensors.torch import save_file
 from timm.models.vision_transformer import VisionTransformer
 from torch import Tensor
 
-from histomark.encoders.backbone import Backbone, Parts, load_backbone, timm_arguments
+from histomark.encoders.backbone import Backbone, load_backbone
 from histomark.encoders.dino.settings import SHAPE, DinoSettings
+from histomark.encoders.parts import Parts, timm_arguments
 from histomark.encoders.table import (
     FORMAT_VERSION,
     IMAGENET,
