@@ -77,6 +77,35 @@ def test_ome_levels_are_used_and_the_macro_image_is_not(tmp_path, opened):
     assert (slide.overview().pixels == 101).all()
 
 
+def write_pages(path, *pages, ome=False):
+    """Flat, square, tiled pages, each given as its side, its grey level and its reduced flag."""
+    with tifffile.TiffWriter(path, ome=ome) as tiff:
+        for side, grey, reduced in pages:
+            tiff.write(np.full((side, side, 3), grey, np.uint8), tile=(64, 64), subfiletype=reduced)
+    return path
+
+
+@pytest.mark.parametrize("ome", [False, True])
+def test_a_second_scene_of_the_same_shape_is_refused(tmp_path, opened, ome):
+    with pytest.raises(SlideError, match="holds 2 images"):
+        opened(write_pages(tmp_path / "a.tif", (500, 100, 0), (450, 200, 0), ome=ome), 0.5)
+
+
+@pytest.mark.parametrize("small_first", [False, True])
+def test_a_small_scene_and_its_levels_are_not_the_slides_levels(tmp_path, opened, small_first):
+    large, small = [(500, 100, 0), (250, 101, 1)], [(220, 200, 0), (55, 200, 1)]
+    pages = small + large if small_first else large + small
+    slide = opened(write_pages(tmp_path / "a.tif", *pages), 0.5)
+    assert (slide.overview().pixels == 101).all()
+    assert "much smaller images" in slide.warnings[0]
+
+
+@pytest.mark.parametrize("level", [(125, 101, 0), (126, 101, 0), (200, 101, 1)])
+def test_a_level_needs_its_flag_or_a_whole_factor(tmp_path, opened, level):
+    slide = opened(write_pages(tmp_path / "a.tif", (503, 100, 0), level), 0.5)
+    assert (np.unique(slide.overview().pixels).tolist(), slide.warnings) == ([101], [])
+
+
 def test_a_label_with_the_slides_shape_is_not_a_level(tmp_path, opened):
     with tifffile.TiffWriter(tmp_path / "a.tif") as tiff:
         tiff.write(np.full((256, 256, 3), 100, np.uint8), tile=(64, 64))

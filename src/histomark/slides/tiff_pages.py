@@ -2,6 +2,7 @@
 
 import re
 import struct
+from itertools import takewhile
 from pathlib import Path
 
 from tifffile import PHOTOMETRIC, TiffFile, TiffPage, TiffPages
@@ -51,6 +52,15 @@ def pyramid(tiff: TiffFile) -> tuple[list[TiffPage], list[str]]:
     base = pages[0] if aperio else max(own, key=_area)
     _check_brightfield(tiff, base)
 
+    others = [p for p in own if not (aperio or p is base or _is_reduction(p, base))]
+    if any(_area(page) > _area(base) / 4 for page in others):
+        raise SlideError(
+            f"{tiff.filename} holds {len(others) + 1} images, such as scenes or focal planes. "
+            "Export the one to use, or each of them, as a file of its own."
+        )
+    if any(page.is_tiled for page in others):  # what follows another scene is that scene's
+        own = list(takewhile(lambda p: not (p.is_tiled and p in others), own[own.index(base) :]))
+
     # Pages of an OME-TIFF are separate images; its levels are always sub-pages.
     candidates = (
         [] if tiff.is_ome else [p for p in own if p.is_tiled or (p.is_reduced and not aperio)]
@@ -60,13 +70,6 @@ def pyramid(tiff: TiffFile) -> tuple[list[TiffPage], list[str]]:
         check_complete(tiff, sub_pages)
         candidates += sub_pages
     levels = sorted((page for page in candidates if _is_level(page, base)), key=_area, reverse=True)
-
-    others = [p for p in own if not (aperio or p is base or _is_level(p, base))]
-    if any(_area(page) > _area(base) / 4 for page in others):
-        raise SlideError(
-            f"{tiff.filename} holds {len(others) + 1} images, such as scenes or focal planes. "
-            "Export the one to use, or each of them, as a file of its own."
-        )
     warning = f"The file holds {len(others)} much smaller images too, which were not read."
     return [base, *levels], [warning] if others else []
 
@@ -121,6 +124,17 @@ def _is_level(page: TiffPage, base: TiffPage) -> bool:
         return False
     expected_height = base.imagelength * page.imagewidth / base.imagewidth
     return abs(page.imagelength - expected_height) <= 1 + base.imagelength / base.imagewidth
+
+
+def _is_reduction(page: TiffPage, base: TiffPage) -> bool:
+    """Whether a page of the base's shape is marked as a level, or is smaller by a whole factor.
+
+    Shape alone would take a second square scene for a level of the first.
+    """
+    if not _is_level(page, base):
+        return False
+    factor = round(base.imagewidth / page.imagewidth)
+    return page.is_reduced or (factor > 1 and abs(base.imagewidth / factor - page.imagewidth) <= 1)
 
 
 def _check_brightfield(tiff: TiffFile, base: TiffPage) -> None:
