@@ -51,6 +51,14 @@ def test_a_slow_shard_does_not_leave_its_older_table_behind(tmp_path, monkeypatc
     assert list(read_csv(tmp_path / "status.csv")["slide"]) == ["b", "a"]
 
 
+def test_a_shard_does_not_wait_for_busy_shards_to_fall_quiet(tmp_path, monkeypatch):
+    claim(tmp_path, "test", {})
+    book, names = ledger.Ledger(tmp_path, holder(tmp_path)), [str(n) for n in range(50)]
+    others = iter(names)
+    monkeypatch.setattr(ledger, "write_csv", lambda *_: book.note(SlideStatus(next(others), "ok")))
+    assert book.publish(names, {}, keep_others=False) > 40
+
+
 def test_shards_are_even_and_never_change():
     names = [f"slide-{number}" for number in range(1000)]
     parts = [[n for n in names if Spread(shard=f"{i}/4").takes(n)] for i in (1, 2, 3, 4)]

@@ -13,6 +13,7 @@ from histomark.runtime.outputs import RECORD, STATUS, STATUS_FOLDER, holder
 from histomark.runtime.runner import SlideStatus, status_table
 
 Summarise = Callable[[pd.DataFrame], object]
+_WRITES = 3
 
 
 @dataclass(frozen=True)
@@ -53,7 +54,8 @@ class Ledger:
         """Write `status.csv`, and `summarise` it if it has all `names`. Returns how many it lacks.
 
         Shards may do this at once, and a slow one may write last what it read first. So each reads
-        again after it has written, and repeats until nothing has changed.
+        again after it has written, and repeats until nothing has changed. Among many shards that
+        may take hours, so it gives up while others still have slides: they will write later.
         """
 
         def current() -> list[SlideStatus]:
@@ -64,20 +66,24 @@ class Ledger:
             order = sorted(known) if keep_others and set(known) - set(names) else names
             return [known[name] for name in order if name in known]
 
-        rows = current()
+        def lacking(rows: list[SlideStatus]) -> int:
+            return len(set(names) - {row.slide for row in rows})
+
+        rows, writes = current(), 0
         while True:
             self.check_holder()
-            table, waiting = status_table(rows), set(names) - {row.slide for row in rows}
+            table = status_table(rows)
             write_csv(self.out / STATUS, table)
             try:
-                if summarise and not waiting:
+                if summarise and not lacking(rows):
                     summarise(table)
             except FileNotFoundError:  # fine if another shard has just begun to redo that slide
                 if repr(current()) == repr(rows):
                     raise
-            written, rows = rows, current()
-            if repr(rows) == repr(written):  # as text, in which NaN equals itself
-                return len(waiting)
+            written, rows, writes = rows, current(), writes + 1
+            settled = repr(rows) == repr(written)  # as text, in which NaN equals itself
+            if settled or (writes >= _WRITES and lacking(rows)):
+                return lacking(rows)
 
     def _read(self) -> dict[str, SlideStatus]:
         statuses = {}
