@@ -32,6 +32,17 @@ def test_a_folder_is_replaced_whole(tmp_path):
     assert [path.name for path in tmp_path.rglob("*")] == ["model", "new"]
 
 
+def test_a_folder_survives_an_interrupt_between_its_two_renames(tmp_path, monkeypatch):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    write_json(tmp_path / "model" / "old", {})
+    monkeypatch.setattr(type(tmp_path), "replace", interrupt)
+    with pytest.raises(KeyboardInterrupt), atomic_path(tmp_path / "model") as partial:
+        partial.mkdir()
+    assert [path.name for path in tmp_path.rglob("*")] == ["model", "old"]
+
+
 @given(st.lists(st.text("=+-@'\"\t\r\n,07eNA.é ", min_size=1), min_size=1, max_size=5))
 def test_text_survives_a_table_and_never_becomes_a_formula(tmp_path_factory, cells):
     path = tmp_path_factory.getbasetemp() / "round-trip.csv"

@@ -1,4 +1,6 @@
+import os
 import pickle
+import sys
 
 import cv2
 import numpy as np
@@ -91,6 +93,27 @@ def test_damage_that_the_overview_does_not_show_is_reported(cohort, tmp_path):
 def test_a_report_is_written_when_every_slide_fails(cohort, tmp_path):
     inspect(cohort / "z_broken.svs", tmp_path)
     assert "1 slide: 1 failed" in (tmp_path / "report.html").read_text(encoding="utf-8")
+
+
+def test_a_missing_slide_fails_with_the_cause(cohort, tmp_path):
+    (tmp_path / "gone.svs").symlink_to(tmp_path / "nowhere")
+    (tmp_path / "slides.csv").write_text("slide\ngone\nblank\nno/such.dcm\n")
+    status = inspect([tmp_path / "slides.csv", tmp_path, cohort], tmp_path / "out")
+    assert "gone.svs cannot be opened" in status.message[1]
+    assert "slides.csv lists this slide" in status.message[2]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="other systems refuse such names")
+def test_a_name_that_is_not_utf8_fails_one_slide(cohort, tmp_path):
+    folder = tmp_path / os.fsdecode(b"K\xf6ln")
+    folder.mkdir()
+    for name, target in ((b"M\xfcller", "a_good"), (b"a", "a_good"), (b"gone", "nowhere")):
+        (folder / os.fsdecode(name + b".svs")).symlink_to(cohort / f"{target}.svs")
+    inspect(folder, tmp_path / "out")
+    status = pd.read_csv(tmp_path / "out" / "status.csv")
+    assert status.slide.tolist() == ["M\\xfcller", "a", "gone"]
+    assert status.status.tolist() == ["failed", "ok", "failed"]
+    assert "Rename the file" in status.message[0]
 
 
 def test_bad_settings_stop_before_the_first_slide(cohort, tmp_path):

@@ -38,6 +38,8 @@ def atomic_path(target: Path) -> Iterator[Path]:
                 target.rename(previous)
             partial.replace(target)
         finally:
+            if previous.exists() and not target.exists():  # stopped between the two renames
+                previous.rename(target)
             for leftover in (partial, previous):
                 if leftover.is_dir():
                     shutil.rmtree(leftover)
@@ -64,9 +66,9 @@ def room_for(target: Path) -> Iterator[None]:
 
 
 def write_text(path: Path, text: str) -> None:
-    """Write UTF-8 text."""
+    """Write UTF-8 text. Bytes of a path that are not UTF-8 are written as escapes."""
     with atomic_path(path) as partial:
-        partial.write_text(text, encoding="utf-8", newline="")
+        partial.write_text(text, encoding="utf-8", errors="backslashreplace", newline="")
 
 
 def write_json(path: Path, content: Any) -> None:

@@ -1,7 +1,6 @@
 """Finding the slides among files and folders, and naming them."""
 
 import configparser
-import logging
 import os
 import re
 from collections import defaultdict
@@ -11,8 +10,7 @@ from functools import lru_cache
 from pathlib import Path
 
 from histomark.runtime.errors import InputError, some
-
-log = logging.getLogger(__name__)
+from histomark.runtime.progress import log
 
 READABLE = (
     *(".ome.tiff", ".ome.tif", ".ome.btf", ".ome.tf2", ".ome.tf8"),
@@ -110,7 +108,7 @@ def slide_files(source: SlideSource) -> list[Path]:
             parts = path.with_suffix("").glob("*")
         case ".vms" | ".vmu":
             parts = _hamamatsu_parts(path)
-        case ".dcm":
+        case ".dcm" if path.exists():
             parts = _dicom_series(path)
     return [path, *sorted(part for part in parts if part != path and part.is_file())]
 
@@ -121,9 +119,12 @@ def _extension(filename: str) -> str:
 
 
 def _source(path: Path) -> SlideSource:
-    kind = UNSUPPORTED.get(_extension(path.name))
-    problem = f"{path.name} is in the {kind} format, which is not supported. {CONVERT}"
-    return SlideSource(slide_name(path), path, problem=problem if kind else "")
+    filename, problem = os.fsencode(path.name).decode(errors="backslashreplace"), ""
+    if kind := UNSUPPORTED.get(_extension(filename)):
+        problem = f"{filename} is in the {kind} format, which is not supported. {CONVERT}"
+    elif filename != path.name:
+        problem = f"The name of {filename} is not UTF-8, so no table can hold it. Rename the file."
+    return SlideSource(slide_name(filename), path, problem=problem)
 
 
 def _walk(folder: Path, seen: set[Path]) -> Iterator[Path]:
