@@ -92,9 +92,13 @@ def test_an_empty_grid_says_why(slide, cause):
     assert "tissue" in grid.note
 
 
+def test_too_large_a_grid_fails_that_slide_and_not_the_cohort():
+    with pytest.raises(SlideError, match="Check its pixel size"):
+        plan_tiles(Drawn(), tile_um=0.01)
+
+
 @pytest.mark.parametrize(
-    "setting",
-    [{"tile_um": 0}, {"tile_um": np.nan}, {"tile_um": 0.01}, {"overlap": 1}, {"min_tissue": 50}],
+    "setting", [{"tile_um": 0}, {"tile_um": np.nan}, {"overlap": 1}, {"min_tissue": 50}]
 )
 def test_impossible_settings_are_refused(setting):
     with pytest.raises(InputError):

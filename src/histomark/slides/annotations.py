@@ -74,7 +74,10 @@ def read_regions(path: Path, origin: Origin = (0, 0)) -> BaseGeometry:
 def regions_folder(regions: str | Path | None) -> Path | None:
     """The value of `--regions`, checked before the first slide."""
     if regions is not None and not Path(regions).is_dir():
-        raise InputError(f"--regions {regions} is not a folder of annotation files.")
+        raise InputError(
+            f"{regions} is not a folder of annotation files. Give the folder that holds one "
+            "<slide>.geojson or <slide>.xml for each slide."
+        )
     return None if regions is None else Path(regions)
 
 
@@ -84,11 +87,7 @@ def regions_file(folder: Path, slide_name: str) -> Path:
     The name may keep the slide's extension, as in `A1.svs.geojson`. Letter case counts only when
     it tells two files apart.
     """
-    if not folder.is_dir():
-        raise InputError(
-            f"The regions folder {folder} is not a folder. Give the folder that holds one "
-            "<slide>.geojson or <slide>.xml for each slide."
-        )
+    regions_folder(folder)
     names = {path: _names(path.name) for path in sorted(folder.iterdir())}
     found = [path for path in names if slide_name in names[path]] or [
         path for path in names if _folded(slide_name) in map(_folded, names[path])

@@ -7,9 +7,8 @@ import cv2
 import numpy as np
 from numpy.typing import NDArray
 
+from histomark.slides.backend import Colour
 from histomark.slides.masks import Bytes, Mask, disc, local_range, shrunk
-
-Colour = tuple[int, int, int]
 
 OD = 160
 """Steps of a stored density to one base-10 optical density."""

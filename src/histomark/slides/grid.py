@@ -11,10 +11,9 @@ import cv2
 import numpy as np
 import shapely
 from numpy.typing import NDArray
-from scipy.ndimage import map_coordinates
 from shapely.geometry.base import BaseGeometry
 
-from histomark.runtime.errors import InputError
+from histomark.runtime.errors import InputError, SlideError
 from histomark.slides.annotations import read_regions
 from histomark.slides.frames import (
     Scale,
@@ -68,9 +67,10 @@ def plan_tiles(
     side = um_to_level0(float(tile_um), slide.mpp)
     stride = side * (1 - overlap)
     if (slide.width / stride) * (slide.height / stride) > MAX_GRID_TILES:
-        raise InputError(
+        raise SlideError(
             f"Tiles of {tile_um:g} µm with overlap {overlap:g} would make a grid of more than "
-            f"{MAX_GRID_TILES:,} tiles on {slide.name}. Use larger tiles or less overlap."
+            f"{MAX_GRID_TILES:,} tiles on {slide.name}. Check its pixel size, {slide.mpp:g} µm, "
+            "or use larger tiles or less overlap."
         )
     tissue = find_tissue(overview or slide.overview(), keep_fat=keep_fat)
     wanted = tissue.mask
@@ -131,17 +131,11 @@ def covered_share(
     Overview pixels that a tile's edge cuts count in proportion. Numbers give their mean.
     """
     values: Bytes = np.ascontiguousarray(mask)
-    table = cv2.integral(values.view(np.uint8) if values.dtype == np.bool_ else values)
-
-    def area_before(x: NDArray[np.float64], y: NDArray[np.float64]) -> NDArray[np.float64]:
-        points = level0_to_overview(np.stack(np.meshgrid(x, y), axis=-1), scale)
-        return map_coordinates(
-            table, [points[..., 1], points[..., 0]], output=np.float64, order=1, mode="nearest"
-        )
-
-    area = area_before(xs + side, ys + side) - area_before(xs, ys + side)
-    area -= area_before(xs + side, ys) - area_before(xs, ys)
-    return area / level0_to_overview((side, side), scale).prod()
+    table: Bytes = cv2.integral(values.view(np.uint8) if values.dtype == np.bool_ else values)
+    for axis, starts in ((1, ys), (0, xs)):  # each pass sums one way, and turns the table
+        edges = level0_to_overview(np.stack([starts, starts + side])[..., None], scale)[..., axis]
+        table = (_rows_at(table, edges[1]) - _rows_at(table, edges[0])).T
+    return np.asarray(table / level0_to_overview((side, side), scale).prod(), np.float64)
 
 
 def tile_shares(
@@ -158,6 +152,13 @@ def tile_starts(length: int, side: float, stride: float) -> NDArray[np.float64]:
     """Level-0 starts, not rounded, of the tiles that fit along one side of a slide."""
     # An image's size is rounded to whole pixels, so an overhang of under one is no overhang.
     return stride * np.arange(max(0, math.ceil((length + 1 - side) / stride)), dtype=np.float64)
+
+
+def _rows_at(table: Bytes, places: NDArray[np.float64]) -> NDArray[np.float64]:
+    """A table's rows at fractional places, which are held to its ends."""
+    places = places.clip(0, len(table) - 1)
+    above = places.astype(np.intp).clip(max=len(table) - 2)
+    return np.asarray(table[above] + (places - above)[:, None] * (table[above + 1] - table[above]))
 
 
 def _stray_regions(region: BaseGeometry, slide: Slide, filename: str) -> str:

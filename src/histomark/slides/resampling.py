@@ -37,18 +37,15 @@ def render(backend: Backend, level: int, box: Box, size: Size) -> Patch:
     scale_x, scale_y = backend.levels[level].scale
     x, y = box[0] / scale_x, box[1] / scale_y
     step_x, step_y = box[2] / scale_x / size[0], box[3] / scale_y / size[1]
+    if size[0] * step_x * size[1] * step_y <= BLOCK_SIDE**2:
+        patch = _block(backend, level, (x, y), (step_x, step_y), size)
+        return patch or Patch(blank(*size, backend.background), np.zeros(size[::-1], np.uint8))
+
     block = STRIP_BLOCK if backend.in_strips else (BLOCK_SIDE, BLOCK_SIDE)
     across, down = max(1, int(block[0] / step_x)), max(1, int(block[1] / step_y))
-    small = size[0] * step_x * size[1] * step_y <= BLOCK_SIDE**2
-    if small and (patch := _block(backend, level, (x, y), (step_x, step_y), size)):
-        return patch
-
-    pixels, coverage, damaged = (
-        blank(*size, backend.background),
-        np.zeros(size[::-1], np.uint8),
-        0.0,
-    )
-    for top, left in () if small else product(range(0, size[1], down), range(0, size[0], across)):
+    pixels, coverage = blank(*size, backend.background), np.zeros(size[::-1], np.uint8)
+    damaged = 0.0
+    for top, left in product(range(0, size[1], down), range(0, size[0], across)):
         heartbeat()
         width, height = min(across, size[0] - left), min(down, size[1] - top)
         corner = (x + left * step_x, y + top * step_y)

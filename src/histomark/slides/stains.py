@@ -11,8 +11,7 @@ import cv2
 import numpy as np
 from numpy.typing import NDArray
 
-from histomark.slides.backend import Pixels
-from histomark.slides.glass import Colour
+from histomark.slides.backend import Colour, Pixels
 
 Floats = NDArray[np.float64]
 Method = Literal["macenko", "vahadane"]

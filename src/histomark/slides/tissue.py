@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING
 
 import cv2
 import numpy as np
-from scipy.ndimage import find_objects
 
+from histomark.slides.backend import Colour
 from histomark.slides.frames import Scale
-from histomark.slides.glass import OD, Colour, densities, find_glass
+from histomark.slides.glass import OD, densities, find_glass
 from histomark.slides.ink import find_ink
 from histomark.slides.masks import Bytes, Mask, closed, disc, grown, opened, pieces
 
@@ -119,14 +119,16 @@ def _stained(pixels: Bytes, density: list[Bytes], scanned: Mask, noise: float) -
 def _fill_holes(mask: Mask, largest: float) -> Mask:
     if not mask.any():
         return mask
-    labels, areas = pieces(~mask)
-    small = areas <= largest
+    holes = cv2.connectedComponentsWithStats((~mask).view(np.uint8), connectivity=4)
+    labels, stats = np.asarray(holes[1], np.int32), holes[2]
+    small = stats[:, cv2.CC_STAT_AREA] <= largest
     border = np.concatenate([labels[0], labels[-1], labels[:, 0], labels[:, -1]])
     cut = np.unique(border[(border > 0) & small[border]])
     if len(cut):
-        boxes = find_objects(labels)
         for label in cut:
-            small[label] = _is_cut_cell(labels, label, boxes[label - 1], largest)
+            x, y, width, height, _ = stats[label]
+            box = np.s_[y : y + height, x : x + width]
+            small[label] = _is_cut_cell(labels, label, box, largest)
         # Where open glass lines the border, a pocket at the border is more of it.
         if np.mean((border > 0) & ~small[border]) > _OPEN_BORDER_SHARE:
             small[cut] = False
