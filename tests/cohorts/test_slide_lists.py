@@ -25,6 +25,11 @@ def test_one_folder_may_be_given_as_text(study):
     assert [source.name for source in resolve_slides(str(study / "more"))] == ["HE", "b"]
 
 
+def test_a_listed_path_never_becomes_a_results_path(study):
+    listing = table(study / "scans", "slide", "../more/b.ndpi", "../x", "..\\y.svs", "/z/=1+1")
+    assert [source.name for source in resolve_slides(listing)] == ["=1+1", "b", "x", "y"]
+
+
 def test_names_must_be_unique(study):
     with pytest.raises(InputError, match="HE"):
         resolve_slides([study])

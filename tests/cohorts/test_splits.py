@@ -14,6 +14,7 @@ T = "TCGA-3C-AALI-01Z-00-DX"
 STAMP = [(["NA", "TCGA-3C-AALI"], ["007", "7"]), (["007", "7"], ["NA", "TCGA-3C-AALI", "other"])]
 FORMS = {
     "ours": {"folds.csv": "patient,fold\n007,1\n7,1\nNA,2\nTCGA-3C-AALI,2\nunlisted,\n"},
+    "units": {"folds.csv": "patient,fold\n,1 to 2\n007,1\n7,1\nNA,2\nTCGA-3C-AALI,2\n"},
     "slides": {"folds.csv": f"Slide ID;Fold\na.1.svs;2\na.2;2.0\nb;2\nc.h5;10\n{T}1;10\n{T}2;10\n"},
     "long": {
         "folds.csv": "patient,fold,split\n007,0,test\n7,0,Test\nNA,0,train\n007,1,train\n"
@@ -64,6 +65,7 @@ def test_every_form_gives_the_same_folds(tmp_path, form):
         ({"folds.csv": "patient,fold\n007,-1\n7,0\nNA,1\n"}, "line 2: '-1'"),
         ({"folds.csv": "patient,fold\n007,1\n7,2\nNA,holdout\n"}, "line 4: 'holdout'"),
         ({"folds.csv": "patient,fold\nx,0\ny,1\n"}, "none of them"),
+        ({"folds.csv": "patient,fold\n,0\n,1\n"}, "tests nobody"),
         ({"folds.csv": "patient,y\n007,0\n7,1\n"}, "no column 'fold'"),
         ({"splits.json": "[1, 2]"}, "STAMP"),
         ({"notes.txt": "a\nb\n"}, "holds no folds"),

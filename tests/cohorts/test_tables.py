@@ -1,3 +1,4 @@
+import contextlib
 import datetime
 import gzip
 import zipfile
@@ -172,6 +173,7 @@ def test_numbers_as_people_write_them(saved, cells, expected):
     ("cells", "message"),
     [
         (["7", "1,234"], "line 3: '1,234' in column 'x' could mean 1.234 or 1234"),
+        (["712", "1.814", "NA"], "'x': the point in '1.814' could mean decimals or thousands"),
         (["0,5", "2.5", "1.234"], "line 4: '1.234' .* could mean"),
         (["0,5", "1.234"], "line 3: '1.234' .* could mean"),
         (["0.5", "1,234"], "line 3: '1,234' .* could mean"),
@@ -190,6 +192,33 @@ def test_other_columns_show_the_decimal_mark(saved, separator):
     assert list(table.numbers("score")) == [1.125, 2.25]
     with pytest.raises(InputError, match="could mean"):
         table.numbers("days")
+
+
+def test_a_point_among_whole_numbers_is_decimal_where_the_file_shows_it(saved, tmp_path):
+    assert list(read_table(saved("mpp,x\n0.25,1.125\n0.5,2\n")).numbers("x")) == [1.125, 2]
+    workbook(cohort=[["x"], [1.125], [2]]).save(tmp_path / "book.xlsx")
+    assert list(read_table(tmp_path / "book.xlsx").numbers("x")) == [1.125, 2]
+
+
+@given(
+    st.lists(st.integers(-(10**10), 10**10), min_size=1, max_size=6),
+    st.integers(0, 4),
+    st.sampled_from([",.", ".,", " ,", "'.", "\xa0,"]),
+    st.booleans(),
+)
+def test_numbers_in_any_countrys_style_are_right_or_refused(
+    tmp_path_factory, digits, decimals, marks, grouped
+):
+    values = [7.0, *(number / 10**decimals for number in digits)]
+    style = str.maketrans({",": marks[0] * grouped, ".": marks[1]})
+    cells = [f"{value:,.{decimals}f}".translate(style) for value in values]
+    path = tmp_path_factory.getbasetemp() / "styled.csv"
+    path.write_text("id;x\n" + "".join(f"A;{cell}\n" for cell in cells), encoding="utf-8")
+    if decimals in (0, 3):  # only these can be read two ways
+        with contextlib.suppress(InputError):
+            assert list(read_table(path).numbers("x")) == values
+    else:
+        assert list(read_table(path).numbers("x")) == values
 
 
 def test_workbook_cells_become_the_text_that_was_typed(tmp_path):

@@ -1,5 +1,7 @@
 import pandas as pd
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from histomark import InputError
 from histomark.cohorts.cohort import Cohort, read_cohort
@@ -30,6 +32,18 @@ SLIDES = [
 def test_barcodes_in_any_spelling(text, code):
     found = parse_barcode(text)
     assert (found.patient, found.site, found.sample_code) == ("TCGA-3C-AALI", "3C", code)
+
+
+@given(
+    st.from_regex(r"TCGA-[A-Z0-9]{2}-[A-Z0-9]{4}", fullmatch=True),
+    st.integers(1, 29),
+    st.sampled_from("-._ "),
+    st.sampled_from([str.upper, str.lower]),
+    st.sampled_from(["", "../x/", "C:\\TCGA-00-0000\\"]),
+)
+def test_any_barcode_gives_back_its_patient_and_sample(patient, code, gap, case, folder):
+    found = parse_barcode(folder + case(f"{patient}-{code:02}A-DX1.svs".replace("-", gap)))
+    assert (found.patient, found.sample_code) == (patient, code)
 
 
 @pytest.mark.parametrize("text", ["TCGA-BRCA", "TCGA-3C-AALI7", "TCGA-3C-AALI/HE.svs", "007", ""])

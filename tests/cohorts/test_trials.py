@@ -27,6 +27,8 @@ def write(tmp_path):
         ("CNSR", ["0: Event", "1: Censored"], None),
         ("censoring", ["Dead", "censored"], None),
         ("status", ["Progressed", "progression-free"], None),
+        ("vital_status", ["Dead", "Alive"], None),
+        ("survival_event", ["1", "0"], None),
         ("status", ["2", "1"], "2"),
         ("CNSR", ["0", "1"], "0"),
     ],
@@ -43,6 +45,8 @@ def test_events(name, cells, event_value):
         ("censored", ["1", "0"], None),
         ("CNSR", ["1", "0"], None),
         ("alive", ["yes", "no"], None),
+        ("overall_survival", ["1", "0"], None),
+        ("Vital Status", ["1", "0"], None),
         ("status", ["dead", "daed"], None),
         ("status", ["dead", "alive"], "1"),
     ],
@@ -58,6 +62,11 @@ def test_a_subgroup_does_not_hide_an_ambiguous_coding(write):
         trial.outcomes(Columns("t", "status"))
     with pytest.raises(InputError, match="--response-value"):
         response_indicator(pd.Series(["1", "0"], name="Non-responder"))
+
+
+def test_a_row_of_units_is_no_part_of_the_coding(write):
+    trial = read_trial(write("patient,x,t,e | ,OD,days,0/1 | a,1,5,1 | b,2,6,0"))
+    assert trial.outcomes(Columns("t", "e")).to_numpy().tolist() == [[5, 1], [6, 0]]
 
 
 def test_recist_codes(write):

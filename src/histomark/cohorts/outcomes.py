@@ -20,8 +20,9 @@ _NO_EVENT = re.compile(
     r"censor(ed)?|alive|living|lost to follow ?up|(event|disease|progression|relapse|recurrence)"
     rf" ?free|(no|not) ({_EVENT.pattern})"
 )
-# Under such a name, 1 and yes may mean that there was no event.
-_REVERSED_NAME = re.compile(r"cens|cnsr|alive|living|surviv(ed|or|ing)|free$|no.?event")
+# Under such a name, 1 and yes may mean that there was no event. Cancer registries give
+# the living a vital status of 1, and trials give it to the dead.
+_REVERSED_NAME = re.compile(r"cens|cnsr|alive|living|vital|surviv(ed|or|ing|al$)|free$|no.?event")
 _CBIOPORTAL = re.compile(r"([01]) ?: ?(\D+)")
 
 _REVERSED_RESPONSE_NAME = re.compile(r"non?.?resp|resistan|refractory|residual|progress")

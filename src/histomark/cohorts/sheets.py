@@ -32,6 +32,7 @@ _WORKBOOK_SIGNATURES = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
 _SEPARATORS = "\t;,|"  # a tie goes to the earlier one, since commas are common inside cells
 # What Markdown puts around a pasted table, and under its header.
 _MARKDOWN = re.compile(r"\s*((```|~~~)[\w` ]*[,;\t]*|\|?( *:?-{3,}:? *\|)+( *:?-{3,}:?)?)\s*")
+_GUARD = re.compile(r"'\W")  # as in '=1+1, and not in a MAF file's many 3'UTR
 _INVISIBLE = re.compile("[\u200b\u200e\u200f\u2060\ufeff]")
 
 
@@ -88,20 +89,21 @@ def _text_sheet(path: Path, content: bytes, expected: set[str]) -> Sheet:
     _check_limit(path, text.count(separator), MAX_CELLS, "cells")
 
     reader = csv.reader(_lines(text), delimiter=separator, skipinitialspace=True, strict=True)
-    rows, lines, line = [], [], 1
+    rows, lines, line, width = [], [], 1, 0
     try:
         for cells in reader:
             _check_limit(path, len(cells), MAX_COLUMNS, "columns")
             if any(row := _clean_row(cells)) and not _MARKDOWN.fullmatch(separator.join(row[:200])):
                 rows.append(row)
                 lines.append(line)
+                width = max(width, len(row))
+                _check_limit(path, len(rows) * width, MAX_CELLS, "cells")
             line = reader.line_num + 1
     except csv.Error as error:
         raise InputError(
             f"{path}, line {line}: a cell is too long, or has a quotation mark that does not "
             f"close at its end ({error}). Correct the cell, or save the table from a spreadsheet."
         ) from None
-    _check_limit(path, len(rows) * max(map(len, rows), default=0), MAX_CELLS, "cells")
     return Sheet("", rows, lines, separator)
 
 
@@ -135,7 +137,7 @@ def _unquoted(quoted: re.Match[str]) -> str:
 def _clean_row(cells: list[str]) -> list[str]:
     # Most rows need only stripping, which is many times faster.
     joined = "".join(cells)
-    plain = joined.isascii() and "'" not in joined and '="' not in joined
+    plain = joined.isascii() and '="' not in joined and not _GUARD.search(joined)
     return list(map(str.strip if plain else _clean, cells))
 
 

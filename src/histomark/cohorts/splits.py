@@ -4,6 +4,7 @@ import logging
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 from pathlib import Path
 
 import pandas as pd
@@ -160,6 +161,7 @@ def _table_splits(path: Path) -> dict[str, Split]:
         or barcode_column(table)
         or table.column("patient", remedy="Folds need a column `patient` or `slide`.")
     ]
+    table = replace(table, frame=table.frame[names != ""])
     sides = {
         column: cells.map(fold).map(_SIDES)
         for column in table.frame
@@ -196,8 +198,7 @@ def _fold_names(table: Table, column: str | None) -> pd.Series:
 def _gathered(rows: Iterable[tuple[str, str, str]]) -> dict[str, Split]:
     splits: dict[str, Split] = defaultdict(lambda: defaultdict(set))
     for split, side, name in rows:
-        if name:
-            splits[split][side].add(name)
+        splits[split][side].add(name)
     return splits
 
 

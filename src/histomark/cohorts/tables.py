@@ -24,6 +24,9 @@ from histomark.cohorts.values import (
 )
 from histomark.runtime.errors import InputError, some
 
+# Any of these among numbers settles what a point means.
+_TELLING = re.compile(r"(?m),|\d{4}|\d[eE]|\.\d*\.|^-?0?\.\d|\.\d{1,2}(?!\d)")
+
 
 @dataclass(frozen=True, eq=False)
 class Table:
@@ -32,6 +35,7 @@ class Table:
     path: Path
     frame: pd.DataFrame
     repeated: frozenset[str] = field(default_factory=frozenset)  # names of differing columns
+    is_text: bool = False  # a workbook stores numbers apart from how it shows them
 
     def find(self, *names: str) -> str | None:
         """Give the column for the first of `names` that there is, in any letter case or spacing."""
@@ -71,10 +75,11 @@ class Table:
         """Give a column, or only its `lines`, as floats with NaN for "no value".
 
         "1,234" is read only if other numbers show which mark is the decimal one. "1.234" is a
-        decimal unless other numbers have decimal commas.
+        decimal unless other numbers have decimal commas, or it stands among whole numbers.
         """
         whole = self.frame[self.column(column)]
         cells = whole if lines is None else whole.loc[list(lines)]
+        self._check_points("\n".join(whole.to_numpy()), f", column '{column}'")
         if not self._decimal_comma and "_" not in "".join(cells.to_numpy()):
             with contextlib.suppress(ValueError):
                 plain = whole.astype(float)
@@ -116,14 +121,15 @@ class Table:
             values[k] = self._number(distinct[k], marks, grouped, lines[k], columns[places[k]])
         return np.asarray(values[codes]).reshape(cells.shape)
 
-    def _check_points(self, cells: str) -> None:
+    def _check_points(self, cells: str, place: str = "") -> None:
         """Refuse whole numbers among which every point could mark thousands. One cell a line."""
-        doubtful = re.search(r"(?m)^[1-9]\d{0,2}\.\d{3}$", cells)
-        telling = r"(?m),|\d{4}|\.\d*\.|^-?0?\.\d|\.\d{1,2}(?!\d)"
-        if doubtful and not re.search(telling, cells) and re.search(r"(?m)^[1-9]\d*$", cells):
+        if not self.is_text or _TELLING.search(cells):
+            return
+        doubtful = re.search(r"(?m)^-?[1-9]\d{0,2}\.\d{3}$", cells)
+        if doubtful and re.search(r"(?m)^-?[1-9]\d*$", cells) and self._marks != {"."}:
             raise InputError(
-                f"{self.path}: the point in '{doubtful[0]}' could be a decimal point or a "
-                "thousands separator. Write numbers with no thousands separator."
+                f"{self.path}{place}: the point in '{doubtful[0]}' could mean decimals or "
+                "thousands. Write numbers with no thousands separator, or save the table as .xlsx."
             )
 
     def _number(self, cell: str, marks: set[str], grouped: bool, line: int, column: str) -> float:
@@ -152,11 +158,16 @@ class Table:
         return columns
 
     @cached_property
+    def _marks(self) -> set[str]:
+        """The decimal marks that the table's first rows leave in no doubt."""
+        return decimal_marks(set(self.frame.head(HEAD_ROWS).to_numpy().ravel()))
+
+    @cached_property
     def _decimal_comma(self) -> set[str]:
         """If any column has decimal commas, give the marks in the table's first rows."""
         cells = set(self.frame.head(HEAD_ROWS).to_numpy().ravel())
         commas = decimal_marks(cell for cell in cells if "," in cell)
-        return decimal_marks(cells) if "," in commas else set()
+        return self._marks if "," in commas else set()
 
 
 def read_table(path: str | Path, *, expect: Sequence[str] = ()) -> Table:
@@ -184,4 +195,4 @@ def read_table(path: str | Path, *, expect: Sequence[str] = ()) -> Table:
     if len(kept) < len(frame.columns):
         frame = frame.iloc[:, list(kept.values())]
     frame.columns = list(kept)
-    return Table(path, frame, frozenset(repeated))
+    return Table(path, frame, frozenset(repeated), is_text=bool(sheet.separator))

@@ -156,7 +156,8 @@ class Trial:
         self, column: str, code: Callable[[pd.Series, str | None], pd.Series], named: str | None
     ) -> pd.Series:
         """Judge the coding by the whole column: a subgroup coded 1 and 2 may hold only 1."""
-        cells = pd.concat([rows.table.text(column) for rows in self._holders(column)]).dropna()
+        holders = self._holders(column)
+        cells = pd.concat([rows.table.text(column)[rows.ids != ""] for rows in holders]).dropna()
         codes = dict(zip(cells, code(cells.rename(column), named), strict=True))
         return self._text(column).map(codes).astype(float)
 

@@ -71,7 +71,7 @@ def load_rule(path: Path) -> Rule:
     stored = _read_object(path, remedy)
     if (version := stored.get("format_version")) != FORMAT_VERSION:
         raise InputError(
-            f"{path} has format version {version}, and this histomark reads rules of version "
+            f"{path} has format version {version!r}, and this histomark reads rules of version "
             f"{FORMAT_VERSION}. {remedy} A rule from a newer histomark needs an upgrade."
         )
     try:

@@ -1,6 +1,9 @@
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from histomark import InputError
+from histomark.cohorts.labels.variants import changes_in
 
 CLINVAR = [
     "Name\tGene(s)\tClinical significance (Last reviewed)",
@@ -108,3 +111,14 @@ def test_founder_variants_in_a_real_clinvar_export(data, saved, label):
         "BRCA2,c.1114A>C": (0, 0, 0),
     }
     check(saved, label, "patient,gene,HGVSc", cases, clinvar=data / "labels/clinvar_result.txt")
+
+
+@given(
+    st.integers(4, 5000), st.text("ACGT", min_size=1, max_size=9), st.sampled_from(["del", "dup"])
+)
+def test_every_spelling_of_a_deletion_or_duplication_is_one_change(start, bases, edit):
+    span = f"{start}_{start + len(bases) - 1}" if bases[1:] else start
+    names = [f"c.{span}{edit}{tail}" for tail in ("", bases, len(bases))]
+    names += [f"NM_007294.4(BRCA1):{names[1]}", f"C. {span} {edit}{bases}".lower()]
+    (change,) = {found for name in names for found in changes_in(name, "BRCA1")[0] or [None]}
+    assert change.truncating == (len(bases) % 3 != 0)

@@ -29,6 +29,12 @@ def test_a_sequenced_patient_with_no_call_is_wild_type(saved, label):
     assert table["tp53"].rename(lambda name: name[-1]).to_dict() == {"1": 1, "2": 0, "4": 0, "9": 0}
 
 
+def test_a_listed_patient_who_was_not_tested_is_never_wild_type(saved, label):
+    tested = saved("patient,tested", "TCGA-A1-0001,yes", "TCGA-A1-0009,no", name="tested.csv")
+    with pytest.raises(InputError, match="'no', 'yes' in a column 'tested'"):
+        label("mutations", saved(*MAF), tested=tested)
+
+
 def test_a_misspelt_gene_or_class_is_refused(saved, label):
     with pytest.raises(InputError, match="'HER2'"):
         label("mutations", saved(*MAF), genes=["TP53", "HER2"])

@@ -30,7 +30,7 @@ def read_rule(path: Path, kind: str, form: type[Rule]) -> Rule:
         raise InputError(f"{path} is missing, or is not a record of labels. {remedy}") from None
     if version != FORMAT_VERSION:
         raise InputError(
-            f"{path} has format version {version}, and this histomark reads {FORMAT_VERSION}. "
+            f"{path} has format version {version!r}, and this histomark reads {FORMAT_VERSION}. "
             "Make the reference labels again, or upgrade histomark."
         )
     if made_by != kind:

@@ -122,10 +122,22 @@ def read_names(path: Path, headers: Sequence[str]) -> list[str]:
     for key in keys:
         for top, row in enumerate(rows[:10]):
             if key in (names := list(map(header_key, row))):
+                _check_all_tested(path, names, rows[top + 1 :])
                 at = names.index(key)
                 rows = [below[at : at + 1] for below in rows[top + 1 :]]
                 return _listed(path, rows, headers)
     return _listed(path, rows, headers)
+
+
+def _check_all_tested(path: Path, header: list[str], rows: list[list[str]]) -> None:
+    """Being on the list is what counts, so a "no" beside a name would pass for a negative test."""
+    if "tested" in header:
+        at = header.index("tested")
+        if len(answers := {meaning("".join(row[at : at + 1])) for row in rows}) > 1:
+            raise InputError(
+                f"{path} has {some(sorted(answers))} in a column 'tested', and all of its rows "
+                "would count as tested. Keep only the rows of those who were."
+            )
 
 
 def _listed(path: Path, rows: list[list[str]], headers: Sequence[str]) -> list[str]:
