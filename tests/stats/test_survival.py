@@ -50,12 +50,11 @@ def test_concordance_intervals_match_the_bootstrap(cohort):
         np.array([concordance(time[s], event[s], r[s]).value for s in samples])
         for r in (risk, noisy)
     )
-    single, (paired, p) = concordance(*cohort), concordance_difference(time, event, risk, noisy)
+    single, paired = concordance(*cohort), concordance_difference(time, event, risk, noisy)
     assert single.high - single.low == pytest.approx(3.92 * a.std(), rel=0.12)
     assert paired.high - paired.low == pytest.approx(3.92 * (a - b).std(), rel=0.12)
     assert paired.low > 0
-    assert p < 0.05
-    assert concordance_difference(time, event, risk, risk)[1] == 1
+    assert concordance_difference(time, event, risk, risk).high == 0
 
 
 def trial(predictive):

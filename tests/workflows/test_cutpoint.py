@@ -13,6 +13,7 @@ import histomark
 from histomark.cli.discovery import app
 from histomark.reports.survival import kaplan_meier_figure
 from histomark.runtime.errors import InputError
+from histomark.runtime.files import read_csv
 
 QUICK = {"bootstraps": 10, "repeats": 3, "permutations": 39}
 SURVIVAL = {"time": "months", "event": "status"}
@@ -232,3 +233,22 @@ def test_only_the_score_of_a_trained_model_is_searched(tmp_path):
     text = text_of(tmp_path / "out/report.html")
     assert "response went the other way" in text
     assert "come from a cross-validation" in text
+
+
+def test_users_text_stays_text_in_pages_tables_and_paths(tmp_path):
+    texts = ["<script>alert(1)</script>", "=1+1", "../x"]
+    names = dict(zip(["months", "<b>marker</b>", "noise"], texts, strict=True))
+    table = cohort(tmp_path, 0, arm=texts * 30, ihc=texts * 30).rename(columns=names)
+    table.loc[:2, "patient"] = texts
+    table.to_csv(tmp_path / "table.csv", index=False)
+    options = {"time": texts[0], "event": "status", "category": "ihc", "readouts": texts[1:]}
+    histomark.cutpoint(tmp_path / "table.csv", tmp_path / "out/a", **options, **QUICK)
+    histomark.apply(tmp_path / "out/a", tmp_path / "table.csv", tmp_path / "out/b")
+
+    assert {path.name for path in (tmp_path / "out").iterdir()} == {"a", "b"}
+    assert read_csv(tmp_path / "out/b/groups.csv").patient[:3].tolist() == texts
+    for path in (tmp_path / "out").rglob("*.*"):
+        if path.suffix in (".html", ".svg"):
+            assert "<script" not in re.sub("<!--.*?-->", "", path.read_text()), path
+        elif path.suffix == ".csv":
+            assert not re.search(r'(?m)(^|,)"?=', path.read_text()), path

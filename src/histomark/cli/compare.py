@@ -24,7 +24,5 @@ def compare(
     overwrite: o.Overwrite = False,
 ) -> None:
     """Compare runs on the same patients and folds, by paired tests."""
-    result = histomark.compare(
-        runs, out, to_first=to_first, bootstraps=bootstraps, seed=seed, overwrite=overwrite
-    )
+    result = histomark.compare(**o.given(locals()))
     finish(f"{result}\nSee {out / 'report.html'}")

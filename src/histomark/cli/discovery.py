@@ -72,33 +72,7 @@ def cutpoint(
     overwrite: o.Overwrite = False,
 ) -> None:
     """Find a readout and a cut that separate outcomes, and lock them as a rule."""
-    found = histomark.cutpoint(
-        table,
-        out,
-        time=time,
-        event=event,
-        response=response,
-        outcomes=outcomes,
-        readouts=readouts or (),
-        event_value=event_value,
-        response_value=response_value,
-        patient_column=patient_column,
-        where=where or (),
-        pool=pool,
-        objective=objective,
-        benefit=benefit,
-        min_share=min_share,
-        bootstraps=bootstraps,
-        folds=folds,
-        repeats=repeats,
-        permutations=permutations,
-        lock=lock,
-        change=change,
-        category=category,
-        density=density,
-        seed=seed,
-        overwrite=overwrite,
-    )
+    found = histomark.cutpoint(**o.given(locals()))
     best = found.iloc[0]
     if math.isnan(best["cut"]):
         outcome = "A cut is not estimable for any readout"
@@ -133,25 +107,7 @@ def apply(
     overwrite: o.Overwrite = False,
 ) -> None:
     """Group patients by a locked rule, and test it where outcomes are known."""
-    applied = histomark.apply(
-        rule,
-        table,
-        out,
-        time=time,
-        event=event,
-        response=response,
-        outcomes=outcomes,
-        event_value=event_value,
-        response_value=response_value,
-        patient_column=patient_column,
-        where=where or (),
-        arm=arm,
-        control=control,
-        change=change,
-        category=category,
-        density=density,
-        overwrite=overwrite,
-    )
+    applied = histomark.apply(**o.given(locals()))
     counts = applied.groups["group"].fillna("with no value").value_counts()
     parts = ", ".join(f"{count} {group}" for group, count in counts.items())
     finish(f"Patients: {parts}. See {out / ('report.html' if applied.metrics else 'groups.csv')}")

@@ -34,8 +34,9 @@ def hrd(
     file: Annotated[Path, Argument(help="A table of HRD scores, or of LOH, TAI and LST.")],
     out: Out,
     cancer_type: CancerType = None,
-    cut: Annotated[
-        list[float] | None, Option(help="A fixed cut to add to 42, such as 33. Repeatable.")
+    cuts: Annotated[
+        list[float] | None,
+        Option("--cut", help="A fixed cut to add to 42, such as 33. Repeatable."),
     ] = None,
     median_inclusive: Annotated[
         bool, Option("--median-inclusive", help="Count a score at the median as positive.")
@@ -47,20 +48,7 @@ def hrd(
     overwrite: Overwrite = False,
 ) -> None:
     """HRD by the median, by tertiles and by a fixed cut."""
-    made = histomark.labels(
-        "hrd",
-        file,
-        out,
-        cancer_type=cancer_type,
-        cuts=cut or (),
-        median_inclusive=median_inclusive,
-        reference=reference,
-        score_column=score_column,
-        where=where or (),
-        patient_column=patient_column,
-        overwrite=overwrite,
-    )
-    finish(str(made))
+    finish(str(histomark.labels("hrd", **o.given(locals()))))
 
 
 @kinds.command()
@@ -77,17 +65,7 @@ def mutations(
     overwrite: Overwrite = False,
 ) -> None:
     """Each gene's mutation status. A patient who was not sequenced is unknown."""
-    made = histomark.labels(
-        "mutations",
-        file,
-        out,
-        genes=genes or (),
-        tested=tested,
-        cancer_type=cancer_type,
-        patient_column=patient_column,
-        overwrite=overwrite,
-    )
-    finish(str(made))
+    finish(str(histomark.labels("mutations", **o.given(locals()))))
 
 
 @kinds.command()
@@ -105,17 +83,7 @@ def brca(
     overwrite: Overwrite = False,
 ) -> None:
     """Pathogenic BRCA1 and BRCA2 variants and copy losses. An untested patient is unknown."""
-    made = histomark.labels(
-        "brca",
-        file,
-        out,
-        clinvar=clinvar,
-        class_column=class_column,
-        tested=tested,
-        patient_column=patient_column,
-        overwrite=overwrite,
-    )
-    finish(str(made))
+    finish(str(histomark.labels("brca", **o.given(locals()))))
 
 
 @kinds.command()
@@ -136,17 +104,4 @@ def hypoxia(
     overwrite: Overwrite = False,
 ) -> None:
     """The Buffa hypoxia score. Hypoxic is a score above 0."""
-    made = histomark.labels(
-        "hypoxia",
-        file,
-        out,
-        gene_set=gene_set,
-        units=units,
-        reference=reference,
-        score_column=score_column,
-        cancer_type=cancer_type,
-        where=where or (),
-        patient_column=patient_column,
-        overwrite=overwrite,
-    )
-    finish(str(made))
+    finish(str(histomark.labels("hypoxia", **o.given(locals()))))

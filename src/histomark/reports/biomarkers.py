@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import Any
 
 import pandas as pd
-from scipy.stats import mannwhitneyu
 
 from histomark.recipes.rule import Rule
 from histomark.reports import biomarker_figures as draw
@@ -126,6 +125,8 @@ def _describe(
         levels = patients["category"].rename(summary["columns"]["category"])
         figures["category"] = draw.spread_figure(out, "density_by_category", density, levels)
     if "response" in drawn and drawn["response"].nunique() == 2:
+        from scipy.stats import mannwhitneyu  # slow to import, and survival does not need it
+
         levels = patients["response"].map({1: "Responders", 0: "Non-responders"}).rename(None)
         figures["responders"] = draw.spread_figure(out, "density_by_response", density, levels)
         samples = [values for _, values in drawn.groupby("response")["density"]]

@@ -140,10 +140,11 @@ def discover(
 def permutation_p(observed: Floats, nulls: Floats) -> tuple[Floats, Floats]:
     """Give p against each readout's own `nulls` (permutations, readouts), and their maximum."""
     reached = observed * (1 - 1e-9)
-    own, any_readout = (nulls >= reached), (nulls.max(axis=1, keepdims=True) >= reached)
-    return (1 + own.sum(axis=0)) / (len(nulls) + 1), (1 + any_readout.sum(axis=0)) / (
-        len(nulls) + 1
+    own, adjusted = (
+        (1 + (null >= reached).sum(axis=0)) / (len(nulls) + 1)
+        for null in (nulls, nulls.max(axis=1, keepdims=True))
     )
+    return own, adjusted
 
 
 @dataclass(frozen=True, eq=False)

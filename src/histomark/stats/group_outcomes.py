@@ -11,7 +11,6 @@ from typing import Any
 import numpy as np
 import pandas as pd
 from scipy.special import chdtrc, xlogy
-from scipy.stats import fisher_exact
 
 from histomark.stats.intervals import Z_95, Estimate, wilson
 from histomark.stats.survival import kaplan_meier
@@ -29,6 +28,8 @@ def compare_groups(patients: pd.DataFrame) -> dict[str, Any]:
     if "time" in patients:
         found |= _survival_test(patients, patients["positive"])
     if "response" in patients:
+        from scipy.stats import fisher_exact  # slow to import, and survival does not need it
+
         counts = pd.crosstab(patients["positive"], patients["response"])
         found["response_p"] = fisher_exact(counts).pvalue if counts.shape == (2, 2) else math.nan
     return found

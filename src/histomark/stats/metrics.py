@@ -13,15 +13,6 @@ from scipy.special import expit, logit, ndtr
 
 from histomark.stats.intervals import Z_95, Estimate, wilson
 
-__all__ = [
-    "Estimate",
-    "auprc",
-    "auroc",
-    "binary_metrics",
-    "delong_difference",
-    "youden_threshold",
-]
-
 Floats = NDArray[np.float64]
 
 # DeLong's variance rests on the misranked patients. With fewer than this it is often too small.

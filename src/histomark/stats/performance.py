@@ -44,7 +44,7 @@ def headline_difference(kind: str, truth: Floats, a: Floats, b: Floats) -> Estim
     if kind == "binary":
         return delong_difference(truth[:, 0], a[:, 1], b[:, 1])[0]
     if kind == "survival":
-        return concordance_difference(truth[:, 0], truth[:, 1], a[:, 0], b[:, 0])[0]
+        return concordance_difference(truth[:, 0], truth[:, 1], a[:, 0], b[:, 0])
     first, second = _ranking(kind, truth, a), _ranking(kind, truth, b)
     return _bootstrap(lambda weights: first(weights) - second(weights), len(truth))
 

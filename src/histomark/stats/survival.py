@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
-from scipy.special import expit, logit, ndtr
+from scipy.special import expit, logit
 
 from histomark.stats.intervals import Z_95, Estimate, wilson
 
@@ -64,16 +64,15 @@ def concordance(time: ArrayLike, event: ArrayLike, risk: ArrayLike) -> Estimate:
 
 def concordance_difference(
     time: ArrayLike, event: ArrayLike, a: ArrayLike, b: ArrayLike
-) -> tuple[Estimate, float]:
-    """Give the C of risks `a` less that of `b` in the same patients, and a two-sided p-value."""
+) -> Estimate:
+    """Give the C of risks `a` less that of `b` in the same patients."""
     (first, pull_a), (second, pull_b) = (_concordance(time, event, risk) for risk in (a, b))
     difference, error = first - second, float(np.linalg.norm(pull_a - pull_b))
     if math.isnan(difference):
-        return Estimate(), math.nan
+        return Estimate()
     if error < 1e-12:
-        return (Estimate(difference), math.nan) if difference else (Estimate(0.0, 0.0, 0.0), 1.0)
-    estimate = Estimate(difference, difference - Z_95 * error, difference + Z_95 * error)
-    return estimate, float(2 * ndtr(-abs(difference) / error))
+        return Estimate(difference) if difference else Estimate(0.0, 0.0, 0.0)
+    return Estimate(difference, difference - Z_95 * error, difference + Z_95 * error)
 
 
 def _concordance(time: ArrayLike, event: ArrayLike, risk: ArrayLike) -> tuple[float, Floats]:

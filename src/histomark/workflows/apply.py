@@ -106,6 +106,7 @@ def apply(
         "tables": [file_digest(rows.table.path) for rows in trial.sources],
         "columns": columns.given,
         "where": where,
+        "density": density,
         "values": [event_value, response_value, control, patient_column],
     }
     claim(out, "apply", settings, results=RESULTS, overwrite=overwrite)

@@ -97,8 +97,15 @@ def cutpoint(
         "response_value": response_value,
     }
     origin = coding | {"where": where, "protocol": asdict(protocol), "patients": len(values)}
-    inputs = {"tables": [file_digest(rows.table.path) for rows in trial.sources], "pool": pool}
-    settings = origin | inputs | {"readouts": sorted(names), "lock": lock, "scoring": scoring}
+    settings = origin | {
+        "tables": [file_digest(rows.table.path) for rows in trial.sources],
+        "patient_column": patient_column,
+        "pool": pool,
+        "readouts": sorted(names),
+        "lock": lock,
+        "density": density,
+        "scoring": scoring,
+    }
     claim(out, "cutpoint", settings, results=RESULTS, overwrite=overwrite)
     found = discover(values, known.filter(["time", "event", "response"]), protocol)
 

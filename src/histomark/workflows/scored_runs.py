@@ -82,7 +82,7 @@ def _read_run(name: str, folder: Path) -> ScoredRun:
         raise InputError(f"{folder} has no predictions.csv and summary.json. {remedy}")
     try:
         summary = read_json(folder / "summary.json")
-        kind = summary["target"].get("kind", "binary")
+        kind = summary["target"]["kind"]
         table = read_csv(folder / "predictions.csv").set_index("patient").sort_index()
         if not {"truth", "event"} & set(table):
             raise InputError(f"{folder} has predictions, but no labels to score them. {_MEANT}")
