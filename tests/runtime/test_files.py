@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from histomark import InputError
-from histomark.runtime.files import atomic_path, read_csv, write_csv, write_json
+from histomark.runtime.files import atomic_path, read_csv, read_json, write_csv, write_json
 from histomark.runtime.outputs import claim
 
 
@@ -56,6 +56,12 @@ def test_text_survives_a_table_and_never_becomes_a_formula(tmp_path_factory, cel
 def test_json_is_strict(tmp_path):
     write_json(tmp_path / "a.json", {"a": [np.nan, np.float32(0.5), np.array([np.inf])]})
     assert json.loads((tmp_path / "a.json").read_text()) == {"a": [None, 0.5, [None]]}
+
+
+def test_json_nested_too_deeply_is_a_value_error(tmp_path):
+    (tmp_path / "a.json").write_text("[" * 1_000_000)
+    with pytest.raises(ValueError, match="nested too deeply"):
+        read_json(tmp_path / "a.json")
 
 
 def test_only_the_same_run_may_write_again(tmp_path):

@@ -15,14 +15,14 @@ from queue import Empty, SimpleQueue
 from typing import Any
 
 from histomark.runtime.cores import available_cores, thread_limits
-from histomark.runtime.errors import HistomarkError, InputError
+from histomark.runtime.errors import HistomarkError, InputError, missing_extra
 from histomark.runtime.progress import log
 from histomark.runtime.worker import Job, Lost, Worker
 
 try:
     import distributed
 except ImportError:
-    raise InputError('--scheduler needs Dask. Install it with: pip install ".[cluster]"') from None
+    raise missing_extra("--scheduler", "cluster") from None
 
 _LOOK_EVERY_S = 1
 

@@ -19,6 +19,13 @@ class DiskFull(HistomarkError):
     """There is no room for a result, so the command stops."""
 
 
+def missing_extra(subject: str, extra: str) -> InputError:
+    """The refusal of a feature whose optional packages are not installed."""
+    return InputError(
+        f'{subject} needs the {extra} extra. In histomark\'s folder, run: pip install ".[{extra}]"'
+    )
+
+
 def some(values: Iterable[object], limit: int = 5) -> str:
     """List the first few values for a message, and say how many more there are."""
     quoted = [f"'{value}'" for value in values]

@@ -130,7 +130,7 @@ class CohortRun:
             publish()
             published = time.monotonic()
             with progress(description, len(mine)) as advance:
-                for status in self._statuses(partial(_process, ledger, task), mine):
+                for status in self.each(partial(_process, ledger, task), mine):
                     done[status.slide] = status
                     ledger.note(status)
                     announce(status)
@@ -151,13 +151,15 @@ class CohortRun:
             release(out)
         return status_table(done[slide.name] for slide in mine)
 
-    def _statuses(
-        self, process: Callable[[S], SlideStatus], slides: Sequence[S]
-    ) -> Iterator[SlideStatus]:
+    def each(self, task: Callable[[S], SlideStatus], slides: Sequence[S]) -> Iterator[SlideStatus]:
+        """Yield the status of each of `slides`, whatever its shard, as they finish.
+
+        Nothing is written. An error of the task is raised, unless it is wrapped in `attempt`.
+        """
         if self._workers is None:
-            yield from map(process, slides)
+            yield from map(task, slides)
             return
-        job = Job.pack("", process, self._prepare, self._spread.stall_s)
+        job = Job.pack("", task, self._prepare, self._spread.stall_s)
         for name, result in self._workers.map([job.on(slide.name, slide) for slide in slides]):
             lost = isinstance(result, Lost)
             yield SlideStatus(name, "failed", message=result.reason) if lost else result
