@@ -14,6 +14,7 @@ from scipy.special import ndtr
 from histomark.stats.intervals import Z_95, Estimate
 
 Floats = NDArray[np.float64]
+Values = NDArray[np.floating]
 Measure = Callable[[Floats], Floats]
 
 _CELLS_AT_ONCE = 2_000_000
@@ -65,7 +66,7 @@ def holm(p_values: ArrayLike) -> Floats:
     return np.minimum(adjusted, 1.0)
 
 
-def weighted_auroc(truth: Floats, score: Floats, weights: Floats) -> Floats:
+def weighted_auroc(truth: Values, score: Values, weights: Floats) -> Floats:
     """The area under the ROC curve, where a tie counts half."""
     positive = truth == 1
     cases = weights[:, positive]
@@ -73,7 +74,7 @@ def weighted_auroc(truth: Floats, score: Floats, weights: Floats) -> Floats:
     return _ratio(_row_sums(cases, below), cases.sum(axis=1) * (weights @ (1 - truth)))
 
 
-def weighted_spearman(a: Floats, b: Floats, weights: Floats) -> Floats:
+def weighted_spearman(a: Values, b: Values, weights: Floats) -> Floats:
     """Spearman's correlation, where tied patients share their mean rank."""
     middle = weights.sum(axis=1, keepdims=True) / 2
     first, second = (_weight_below(values, values, weights) - middle for values in (a, b))
@@ -94,7 +95,7 @@ def weighted_f1(truth: Floats, call: Floats, weights: Floats) -> Floats:
     return _ratio(weights @ np.nan_to_num(2 * truth * call), weights @ np.nan_to_num(truth + call))
 
 
-def _weight_below(these: Floats, others: Floats, weights: Floats) -> Floats:
+def _weight_below(these: Values, others: Values, weights: Floats) -> Floats:
     """For each of `these`, the weight of the `others` with a lower value, and half of the tied."""
     order = np.argsort(others)
     running = np.zeros((len(weights), len(others) + 1))
