@@ -5,7 +5,7 @@ import pandas as pd
 import pytest
 
 from histomark.cytology.imports import read_measurements
-from histomark.cytology.outlines import read_label_mask
+from histomark.cytology.label_images import read_cell_mask
 from histomark.runtime.errors import SlideError
 
 
@@ -34,12 +34,22 @@ def test_unclear_classes_are_refused(tmp_path, names):
         classes(tmp_path, names)
 
 
-def test_a_mask_whose_numbers_wrapped_round_is_refused(tmp_path):
-    labels = np.zeros((80, 80), np.uint16)
-    labels[::4, ::4] = np.arange(1, 401).reshape(20, 20)
-    slide = SimpleNamespace(width=160, height=160)
+@pytest.mark.parametrize("spoil", [np.uint8, np.sign, lambda labels: (labels - 1) % 600 + 1])
+def test_touching_cells_that_share_numbers_are_refused(tmp_path, spoil):
+    labels = np.arange(1, 901, dtype=np.uint16).reshape(30, 30).repeat(10, 0).repeat(10, 1)
+    slide = SimpleNamespace(width=600, height=600, mpp=0.5)
     np.save(tmp_path / "a.npy", labels)
-    assert read_label_mask(tmp_path / "a.npy", slide)[1] == 2
-    np.save(tmp_path / "a.npy", labels.astype(np.uint8))
-    with pytest.raises(SlideError, match="399 separate shapes but 255 numbers"):
-        read_label_mask(tmp_path / "a.npy", slide)
+    assert read_cell_mask(tmp_path / "a.npy", slide)[1] == 2
+    np.save(tmp_path / "a.npy", spoil(labels))
+    with pytest.raises(SlideError, match="share a number"):
+        read_cell_mask(tmp_path / "a.npy", slide)
+
+
+@pytest.mark.parametrize(
+    ("position", "area", "um2"),
+    [("µm", "", 400), ("px", "", 100), ("px", " µm^2", 400), ("µm", " px^2", 100)],
+)
+def test_areas_are_read_in_their_own_unit(tmp_path, position, area, um2):
+    header = f"Centroid X {position},Centroid Y {position},Cell: Area{area}"
+    (tmp_path / "a.csv").write_text(f"{header}\n5,6,400\n", encoding="utf-8")
+    assert read_measurements(tmp_path / "a.csv", "he", 0.5).cells.table["cell_area_um2"][0] == um2

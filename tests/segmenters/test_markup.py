@@ -5,8 +5,9 @@ import tifffile
 from PIL import Image
 from shapely import MultiPoint, Point, box
 
+from histomark.cytology.label_images import read_mask
 from histomark.runtime.errors import InputError, SlideError
-from histomark.segmenters.label_masks import instances, read_mask, traced
+from histomark.segmenters.label_masks import instances, traced
 from histomark.segmenters.markup_files import MarkupReader
 from histomark.segmenters.targets import draw_targets
 from histomark.segmenters.windows import Window, windows_over
@@ -57,6 +58,27 @@ def test_a_binary_mask_is_cut_at_necks_and_an_instance_mask_is_kept():
     assert len(traced(instances(touching, 0.5))) == 2
 
 
+def test_objects_that_share_a_number_far_apart_are_two():
+    mask = discs((20, 20, 8), (100, 100, 8), (150, 50, 8), (280, 180, 8))
+    mask[mask == 4], mask[:, 100] = 1, 0
+    assert sorted(shape.geom_type for shape in traced(instances(mask, 0.5)).values()) == [
+        "MultiPolygon",
+        *3 * ["Polygon"],
+    ]
+
+
+def test_nuclei_that_were_merged_into_one_object_count_singly(read):
+    centres = [(x, y) for x in range(20, 300, 30) for y in range(20, 200, 30)]
+    merged = Annotation(MultiPoint(centres).buffer(10), "Nucleus")
+    single = Annotation(box(2, 2, 8, 8), "Nucleus")
+    assert len(read("cells", [merged, single], complete=True).centres) == len(centres) + 1
+
+
+def test_a_named_class_has_either_spelling(read):
+    objects = [FIELD, Annotation(box(0, 0, 10, 10), "Tumour"), Annotation(box(0, 50, 9, 99), "X")]
+    assert read("epithelium", objects, classes=("Tumor",)).epithelium.area == 100
+
+
 SAVERS = {
     "A.1.png": lambda path, m: Image.fromarray(m).save(path),
     "a.1_MASK.PNG": lambda path, m: Image.fromarray(m > 0).save(path),
@@ -105,7 +127,7 @@ def test_unclear_masks_are_refused(task, mask, message, read, tmp_path):
 def test_a_damaged_mask_is_named(ending, content, tmp_path):
     (path := tmp_path / f"mask{ending}").write_bytes(content)
     with pytest.raises(SlideError, match="Cannot read the mask"):
-        read_mask(path)
+        read_mask(path, 10**6)
 
 
 def test_mask_values_choose_the_class_and_the_unannotated_part(read, tmp_path):

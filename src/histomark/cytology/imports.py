@@ -13,13 +13,8 @@ from numpy.typing import NDArray
 
 from histomark.cohorts.tables import read_table
 from histomark.cytology.finder import CLASSES, LYMPHOCYTE, OTHER, TUMOUR
-from histomark.cytology.outlines import (
-    ImportedOutlines,
-    LabelMask,
-    Outlined,
-    Polygons,
-    read_label_mask,
-)
+from histomark.cytology.label_images import MASK_ENDINGS, read_cell_mask
+from histomark.cytology.outlines import ImportedOutlines, LabelMask, Outlined, Polygons
 from histomark.cytology.stains import Stain
 from histomark.cytology.table import CORNERS, Cells
 from histomark.cytology.untrained import UntrainedFinder
@@ -31,7 +26,7 @@ from histomark.slides.sources import slide_name
 
 TABLES = (".tsv", ".csv", ".txt", ".xlsx")
 GEOJSON = tuple(form + pack for form in (".geojson", ".json") for pack in ("", ".gz", ".zip"))
-MASKS = (".png", ".tiff", ".tif", ".npy")
+MASKS = MASK_ENDINGS
 
 # The parts of a class name that say how a cell stains, or nothing, and not what it is.
 _INTENSITY = re.compile(
@@ -101,7 +96,7 @@ def read_outlines(
     if path.name.lower().endswith(MASKS):
         if outlined is None:
             raise unsure
-        return LabelMask(outlined, untrained, *read_label_mask(path, slide))
+        return LabelMask(outlined, untrained, *read_cell_mask(path, slide))
     objects = _cell_objects(path, slide.origin)
     whole = all(cell.kind == "cell" for cell in objects)
     if outlined is None and not whole:
@@ -180,7 +175,10 @@ def _from_table(path: Path, mpp: float | None) -> _Read:
             "one table for each image."
         )
     for column, name in _matched(list(frame), _DENSITIES | _AREAS, path).items():
-        columns[column] = table.numbers(name, lines) * (scale**2 if column in _AREAS else 1)
+        columns[column] = table.numbers(name, lines)
+        # An area that states no unit is in that of the centroids.
+        if column in _AREAS and not re.search(r"(?i)[µμu]m", name):
+            columns[column] *= (_needed(mpp, path) if "px" in name.lower() else scale) ** 2
     label = table.find("Classification", "Class")
     names = list(table.text(label)[lines].fillna("")) if label else [""] * len(lines)
     outlines = [np.full((len(lines), n, 2), np.nan, np.float32) for n in CORNERS.values()]

@@ -4,13 +4,10 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from pathlib import Path
 from typing import Any, Literal
 
-import imagecodecs
 import numpy as np
 import shapely
-import tifffile
 from numpy.typing import NDArray
 from shapely.geometry.base import BaseGeometry
 from skimage.draw import polygon
@@ -19,9 +16,6 @@ from histomark.cytology.finder import TUMOUR, FoundCells, Labels
 from histomark.cytology.shapes import Numbers
 from histomark.cytology.stains import Stains
 from histomark.cytology.untrained import UntrainedFinder
-from histomark.runtime.errors import SlideError
-from histomark.slides.masks import pieces
-from histomark.slides.reader import Slide
 
 Outlined = Literal["cells", "nuclei"]
 Painted = tuple[Labels, Labels, NDArray[Any]]
@@ -131,29 +125,3 @@ class LabelMask(ImportedOutlines):
         part = self.labels[np.ix_(rows, columns)]
         labels = np.searchsorted(np.union1d(part, [0]), part).astype(np.int32)
         return labels, np.zeros_like(labels), np.empty(0)
-
-
-def read_label_mask(path: Path, slide: Slide) -> tuple[NDArray[Any], float]:
-    """A PNG, TIFF or NPY mask that covers the slide, and its pixels' width in level 0."""
-    readers: dict[str, Any] = {".npy": np.load, ".png": imagecodecs.imread}
-    try:
-        labels = np.squeeze(readers.get(path.suffix.lower(), tifffile.imread)(path))
-    except (OSError, ValueError, EOFError, RuntimeError) as error:
-        raise SlideError(f"Cannot read the label mask {path}: {error}. Save it again.") from error
-    remedy = "Save one channel, with 0 for background and a whole number of its own for each cell."
-    if labels.ndim != 2 or labels.min() < 0 or (labels.dtype.kind == "f" and (labels % 1).any()):
-        raise SlideError(f"{path} holds {labels.dtype} of shape {labels.shape}. {remedy}")
-    regions, numbers = len(pieces(labels > 0)[1]) - 1, len(np.unique(labels[labels > 0]))
-    # Counting past 255 in 8 bits starts again, and would join cells that lie far apart.
-    if regions > (1 if numbers == 255 else 2) * numbers:
-        raise SlideError(
-            f"{path} has {regions} separate shapes but {numbers} numbers, so it marks classes or "
-            f"repeats its numbers. {remedy}"
-        )
-    scale = slide.width / labels.shape[1]
-    if abs(labels.shape[0] * scale - slide.height) > 2 * scale:
-        raise SlideError(
-            f"{path} is {labels.shape[1]} by {labels.shape[0]} pixels, which is not the shape of "
-            f"the slide, {slide.width} by {slide.height}. The mask must cover the whole slide."
-        )
-    return labels, scale

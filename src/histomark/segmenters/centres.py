@@ -28,9 +28,8 @@ def find_peaks(
     rows, columns = np.nonzero(tops)
     first = np.unique(tops[rows, columns], return_index=True)[1]
     rows, columns = rows[first], columns[first]
-    return np.column_stack([columns, rows]) + np.float64(0.5), smooth[rows, columns].astype(
-        np.float32
-    )
+    heights = np.asarray(smooth[rows, columns], np.float32)
+    return np.column_stack([columns, rows]) + np.float64(0.5), heights
 
 
 def find_centres(

@@ -12,6 +12,18 @@ Points = NDArray[np.float64]
 Shapes = NDArray[np.object_]
 
 NOTHING = shapely.Polygon()
+MAX_CELL_UM2 = 2500.0
+
+
+@dataclass(frozen=True)
+class Marks:
+    """The objects of one file, not yet joined into cells."""
+
+    area: BaseGeometry
+    epithelium: BaseGeometry = NOTHING
+    points: Points = field(default_factory=lambda: np.empty((0, 2)))
+    nuclei: Sequence[BaseGeometry] = ()
+    outlines: Sequence[BaseGeometry] = ()
 
 
 @dataclass(frozen=True)

@@ -1,24 +1,26 @@
-"""Find a slide's annotation files or masks, and say what their objects mean for a task."""
+"""Find a slide's annotation files or masks, and read them for a task."""
 
 import re
 import unicodedata
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 import shapely
 from shapely.geometry.base import BaseGeometry
 
+from histomark.cytology.label_images import MASK_ENDINGS, read_mask
 from histomark.runtime.errors import InputError, SlideError, some
-from histomark.segmenters.label_masks import MASK_ENDINGS, instances, read_mask, traced
-from histomark.segmenters.markup import NOTHING, Markup, joined_cells
-from histomark.slides.annotations import Annotation, read_annotations, read_regions, regions_file
+from histomark.segmenters.drawings import read_drawing
+from histomark.segmenters.label_masks import instances, traced
+from histomark.segmenters.markup import MAX_CELL_UM2, NOTHING, Marks, Markup, joined_cells
+from histomark.slides.annotations import read_regions, regions_file
 from histomark.slides.reader import Slide
 from histomark.slides.sources import SlideSource, slide_name
 
-MAX_CELL_UM2 = 2500.0
+MAX_MASK_PIXELS = 64_000_000
 
 _DRAWINGS = (
     *(form + pack for form in (".geojson", ".json", ".xml") for pack in ("", ".gz", ".zip")),
@@ -26,17 +28,6 @@ _DRAWINGS = (
 )
 _ROLE = re.compile(r"(.+)[._ -](nuclei|cells|epithelium|lymphocytes|masks?|labels?)")
 _ROLES = {"cells": ("nuclei", "cells")}
-
-_FIELD = re.compile(r"(region|roi|field|annotated)[\s\d*_-]*")
-_NUCLEUS = re.compile(r"nucle(us|i)")
-_OUTLINE = re.compile(r"cells?|membranes?")
-_LYMPHOCYTE = re.compile(r"lymphocytes?|[si]?tils?|immune( cells?)?")
-_TISSUE = re.compile(r"epithelium|necrosis|fat|background|glass")
-_EPITHELIUM = re.compile(r"epitheli(um|al)|(invasive )?(tumou?r|carcinoma)")
-_NOT_EPITHELIUM = re.compile(
-    r"stroma|necrosis|immune cells|lymphocytes|other|fat|adipose|background|glass|art[ei]facts?"
-    r"|folds?|blur|no[nt][ _-]?epitheli(um|al)"
-)
 
 
 @dataclass(frozen=True)
@@ -92,8 +83,11 @@ class MarkupReader:
         area = shapely.box(0, 0, slide.width, slide.height)
         if self.regions is not None:
             area &= read_regions(regions_file(self.regions, slide.name), slide.origin)
+        complete = self.complete or self.regions is not None
         parts = [
-            self._drawing(path, role, slide) if is_drawing(path) else self._mask(path, role, slide)
+            read_drawing(path, slide, self.task, self.classes, role or self.outlines, complete)
+            if is_drawing(path)
+            else self._mask(path, role, slide)
             for role, path in files.items()
         ]
         area = shapely.intersection_all([area, *(part.area for part in parts)]).buffer(0)
@@ -111,8 +105,8 @@ class MarkupReader:
             [shape for part in parts for shape in part.outlines],
         )
 
-    def _mask(self, path: Path, role: str, slide: Slide) -> "_Part":
-        mask = read_mask(path)
+    def _mask(self, path: Path, role: str, slide: Slide) -> Marks:
+        mask = read_mask(path, MAX_MASK_PIXELS)
         scale = np.array([slide.width, slide.height]) / mask.shape[::-1]
         if abs(scale[0] / scale[1] - 1) > 2 / min(mask.shape) or scale.max() < 1:
             raise SlideError(
@@ -138,7 +132,7 @@ class MarkupReader:
                     f"{path} has the values {some(values)}. Say which are epithelium with "
                     "--classes, and which was left unannotated with --unlabelled."
                 )
-            return _Part(area, shapely.union_all([NOTHING, *shapes((mask != 0).astype(np.uint8))]))
+            return Marks(area, shapely.union_all([NOTHING, *shapes((mask != 0).astype(np.uint8))]))
 
         mpp = slide.mpp * float(scale.mean())
         objects = shapes(instances(mask, mpp))
@@ -149,99 +143,8 @@ class MarkupReader:
                 f"pixel size ({slide.mpp:g} µm)."
             )
         if (role or self.outlines) == "cells":
-            return _Part(area, outlines=objects)
-        return _Part(area, nuclei=objects)
-
-    def _drawing(self, path: Path, role: str, slide: Slide) -> "_Part":
-        limit = MAX_CELL_UM2 / slide.mpp**2
-        drawn = read_annotations(path, slide.origin)
-        excluded = _union(a for a in drawn if a.excluded)
-        drawn = [a for a in drawn if not a.excluded and a.kind not in ("tile", "tmaCore")]
-        fields = [a for a in drawn if _is_field(a, limit)]
-        objects = [a for a in drawn if not _is_field(a, limit)]
-        if self.task == "epithelium":
-            part = self._tissue(path, objects)
-        else:
-            part = self._cells(objects, role or self.outlines, limit)
-        if fields:
-            part = replace(part, area=_union(fields))
-        elif self.complete or self.regions is not None:
-            part = replace(part, area=shapely.box(0, 0, slide.width, slide.height))
-        elif part.area.is_empty:
-            raise SlideError(
-                f"{path} does not say where its annotation is complete. Outline each finished "
-                "field and give it the class Region*, or add --complete if the whole image is done."
-            )
-        return replace(part, area=part.area - excluded)
-
-    def _tissue(self, path: Path, objects: list[Annotation]) -> "_Part":
-        areas = [
-            a
-            for a in objects
-            if a.kind == "annotation" and a.geometry.area > 0 and not _is(a, _NUCLEUS, _OUTLINE)
-        ]
-        unnamed = not any(a.classes for a in areas)
-        unclear = {
-            a.class_name or "no class"
-            for a in areas
-            if not (a.classes if self.classes else _is(a, _EPITHELIUM, _NOT_EPITHELIUM))
-        }
-        if unclear and not unnamed:
-            raise SlideError(
-                f"{path} has areas with {some(sorted(unclear))}, which may or may not be "
-                "epithelium. Give every area a class, and list the epithelial ones with --classes."
-            )
-        # The smaller area wins, since nests are drawn over stroma and stroma over nests.
-        epithelium, other = NOTHING, False
-        for area in sorted(areas, key=lambda a: -a.geometry.area):
-            if unnamed or self._counts(area, _EPITHELIUM):
-                epithelium |= area.geometry.buffer(0)
-            else:
-                epithelium, other = epithelium - area.geometry.buffer(0), True
-        return _Part(_union(areas) if other else NOTHING, epithelium)
-
-    def _cells(self, objects: list[Annotation], unnamed: str, limit: float) -> "_Part":
-        small = _cell_objects(objects, limit)
-        if self.task == "lymphocytes" and unnamed != "lymphocytes":
-            bare = all(not a.classes and a.geometry.area == 0 for a in small)
-            small = [a for a in small if bare or self._counts(a, _LYMPHOCYTE)]
-        elif self.classes:
-            small = [a for a in small if self._counts(a, _LYMPHOCYTE)]
-        points, nuclei, outlines = [np.empty((0, 2))], [], []
-        for drawn in small:
-            if drawn.geometry.geom_type in ("Point", "MultiPoint"):
-                points.append(shapely.get_coordinates(drawn.geometry))
-            elif drawn.geometry.area == 0:
-                continue
-            elif drawn.kind == "cell":
-                outlines.append(drawn.geometry.buffer(0))
-                nuclei += [drawn.nucleus.buffer(0)] if drawn.nucleus and drawn.nucleus.area else []
-            elif not _is(drawn, _NUCLEUS) and (_is(drawn, _OUTLINE) or unnamed == "cells"):
-                outlines.append(drawn.geometry.buffer(0))
-            else:
-                nuclei.append(drawn.geometry.buffer(0))
-        return _Part(NOTHING, clicks=np.vstack(points), nuclei=nuclei, outlines=outlines)
-
-    def _counts(self, drawn: Annotation, default: re.Pattern[str]) -> bool:
-        if not self.classes:
-            return _is(drawn, default)
-        names = {_folded(name) for name in (drawn.class_name, *drawn.classes)}
-        return not names.isdisjoint(map(_folded, self.classes))
-
-
-@dataclass(frozen=True)
-class _Part:
-    """The objects of one file, not yet joined into cells."""
-
-    area: BaseGeometry
-    epithelium: BaseGeometry = NOTHING
-    clicks: np.ndarray | None = None
-    nuclei: Sequence[BaseGeometry] = ()
-    outlines: Sequence[BaseGeometry] = ()
-
-    @property
-    def points(self) -> np.ndarray:
-        return np.empty((0, 2)) if self.clicks is None else self.clicks
+            return Marks(area, outlines=objects)
+        return Marks(area, nuclei=objects)
 
 
 def is_drawing(path: Path) -> bool:
@@ -262,39 +165,6 @@ def _owner(filename: str, names: dict[str, str]) -> tuple[str, str]:
         if slide := names.get(name) or names.get(slide_name(name)):
             return slide, role
     return "", ""
-
-
-def _cell_objects(objects: list[Annotation], limit: float) -> list[Annotation]:
-    """Leave out tissue: areas too large for a cell, and small ones that hold a few whole cells."""
-    small = [a for a in objects if a.geometry.area <= limit]
-    cells = [a.geometry for a in small if a.kind != "annotation" or a.geometry.area == 0]
-    tree = shapely.STRtree(shapely.centroid(shapely.get_parts(np.array(cells, object))))
-
-    def is_tissue(drawn: Annotation) -> bool:
-        if drawn.kind != "annotation" or drawn.geometry.area == 0 or _is(drawn, _NUCLEUS, _OUTLINE):
-            return False
-        named = _is(drawn, _EPITHELIUM, _NOT_EPITHELIUM)
-        return named and (_is(drawn, _TISSUE) or len(tree.query(drawn.geometry, "contains")) > 1)
-
-    return [a for a in small if not is_tissue(a)]
-
-
-def _is_field(drawn: Annotation, cell_limit: float) -> bool:
-    shape = drawn.geometry
-    if drawn.kind != "annotation" or shape.area == 0:
-        return False
-    if drawn.classes:
-        return _is(drawn, _FIELD)
-    rectangle = shape.area > max(cell_limit, 0.999 * shape.envelope.area)
-    return rectangle or (shape.area > cell_limit and bool(_FIELD.fullmatch(_folded(drawn.name))))
-
-
-def _is(drawn: Annotation, *patterns: re.Pattern[str]) -> bool:
-    return any(pattern.fullmatch(_folded(name)) for name in drawn.classes for pattern in patterns)
-
-
-def _union(drawn: Iterable[Annotation]) -> BaseGeometry:
-    return shapely.union_all([NOTHING, *(a.geometry.buffer(0) for a in drawn)])
 
 
 def _folded(name: str) -> str:

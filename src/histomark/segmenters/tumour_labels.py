@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from shapely.geometry.base import BaseGeometry
 
 from histomark.runtime.errors import SlideError, some
+from histomark.segmenters.drawings import class_key
 from histomark.slides.annotations import Annotation, read_annotations
 from histomark.slides.frames import Origin, overview_mask
 from histomark.slides.grid import tile_shares
@@ -73,9 +74,9 @@ def _is_tumour(drawn: list[Annotation], tumour_classes: Sequence[str], path: Pat
     if not any(names):
         return [True] * len(drawn)
     if tumour_classes:
-        wanted = {name.strip().casefold() for name in tumour_classes}
+        wanted = set(map(class_key, tumour_classes))
         return [
-            bool(wanted & {name.casefold() for name in (area.class_name, *area.classes[:1])})
+            bool(wanted & set(map(class_key, (area.class_name, *area.classes[:1]))))
             for area in drawn
         ]
     unknown = {n for n in names if not _TUMOUR.fullmatch(n) and not _NOT_TUMOUR.fullmatch(n)}
