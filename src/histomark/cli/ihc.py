@@ -1,7 +1,7 @@
 """The commands that find cells and score HER2."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Argument, Option, Typer
 
@@ -10,6 +10,8 @@ from histomark.cli import options as o
 from histomark.cli.output import finish, finish_slides, print_table
 
 app = Typer()
+
+_NO_SLIDES: dict[str, Any] = {"slides": None}
 
 Slides = Annotated[
     list[Path] | None,
@@ -57,25 +59,7 @@ def cells(
     overwrite: o.Overwrite = False,
 ) -> None:
     """Find, class and measure every cell. A rerun skips what is done."""
-    status = histomark.cells(
-        slides,
-        out,
-        stain=stain,
-        regions=regions,
-        segmenter=segmenter or (),
-        cells=cells,
-        outlines=outlines,
-        calibration=calibration,
-        assume_mpp=assume_mpp,
-        geojson=geojson,
-        tile_px=tile_px,
-        device=device,
-        workers=workers,
-        scheduler=scheduler,
-        shard=shard,
-        stall_s=stall_s,
-        overwrite=overwrite,
-    )
+    status = histomark.cells(**_NO_SLIDES | o.given(locals()))
     finish_slides(status, out / "status.csv")
 
 
@@ -103,27 +87,9 @@ def score(
     overwrite: o.Overwrite = False,
 ) -> None:
     """Score HER2 slides: membrane density, readouts and the ASCO/CAP category."""
+    scores = histomark.score(**_NO_SLIDES | o.given(locals()))
     from histomark.runtime.files import read_csv
 
-    scores = histomark.score(
-        slides,
-        out,
-        regions=regions,
-        calibration=calibration,
-        settings=settings or (),
-        segmenter=segmenter or (),
-        cells=cells,
-        outlines=outlines,
-        assume_mpp=assume_mpp,
-        geojson=geojson,
-        tile_px=tile_px,
-        device=device,
-        workers=workers,
-        scheduler=scheduler,
-        shard=shard,
-        stall_s=stall_s,
-        overwrite=overwrite,
-    )
     status = read_csv(out / "status.csv")  # this holds other shards' slides too
     finish_slides(status[status["slide"].isin(scores["slide"])], out / "report.html")
 
@@ -144,16 +110,7 @@ def calibrate(
     overwrite: o.Overwrite = False,
 ) -> None:
     """Set stain vectors and thresholds on your laboratory's control slides."""
-    table = histomark.calibrate(
-        controls,
-        out,
-        slides=slides,
-        regions=regions,
-        segmenter=segmenter or (),
-        assume_mpp=assume_mpp,
-        device=device,
-        overwrite=overwrite,
-    )
+    table = histomark.calibrate(**o.given(locals()))
     print_table(table)
     wrong = int((~table["agrees"]).sum())
     advice = f"Look at {out / 'report.html'} first." if wrong else f"Use --calibration {out}"

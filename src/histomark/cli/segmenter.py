@@ -55,16 +55,7 @@ def propose(
     overwrite: o.Overwrite = False,
 ) -> None:
     """Turn clicked cell centres into outlines to correct in QuPath."""
-    status = histomark.segmenter_propose(
-        slides,
-        centres,
-        out,
-        segmenters=segmenters or (),
-        stain=stain,
-        assume_mpp=assume_mpp,
-        device=device,
-        overwrite=overwrite,
-    )
+    status = histomark.segmenter_propose(**o.given(locals()))
     finish_slides(status, out)
 
 
@@ -99,26 +90,7 @@ def train(
     overwrite: o.Overwrite = False,
 ) -> None:
     """Train a segmenter. An interrupted run goes on from its last epoch."""
-    result = histomark.segmenter_train(
-        slides,
-        annotations,
-        out,
-        task=task,
-        outlines=outlines,
-        classes=classes or (),
-        complete=complete,
-        unlabelled=unlabelled,
-        encoder=encoder,
-        epochs=epochs,
-        tile_um=tile_um,
-        settings=settings or (),
-        weights=weights,
-        assume_mpp=assume_mpp,
-        regions=regions,
-        seed=seed,
-        device=device,
-        overwrite=overwrite,
-    )
+    result = histomark.segmenter_train(**o.given(locals()))
     score = result.get("validation_score")
     figure = "" if score is None else f"Validation {result['measure']}: {score:.3f}. "
     finish(f"{figure}The segmenter is in {out}", result.get("failed", 0))
@@ -149,23 +121,7 @@ def compare(
     overwrite: o.Overwrite = False,
 ) -> None:
     """Compare segmenters, and the untrained route, with annotators."""
-    result = histomark.segmenter_test(
-        slides,
-        annotations,
-        out,
-        segmenters=segmenters or (),
-        task=task,
-        stain=stain,
-        outlines=outlines,
-        classes=classes or (),
-        complete=complete,
-        unlabelled=unlabelled,
-        allow_seen=allow_seen,
-        assume_mpp=assume_mpp,
-        regions=regions,
-        device=device,
-        overwrite=overwrite,
-    )
+    result = histomark.segmenter_test(**o.given(locals()))
     finish(f"{result.get('summary', '')} See {out / 'report.html'}".strip(), result["failed"])
 
 
