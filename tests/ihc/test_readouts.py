@@ -130,16 +130,22 @@ def test_one_false_ring_on_a_fragment_withholds_nothing():
 
 def test_shared_walls_can_count_for_both_cells():
     table = cells(200, 1.0).assign(membrane_band_od=17.0)
-    found = score_cells(table, Areas(), load_scoring(changes=["shared_walls=both"]))
+    found = score_cells(table, Areas(), load_scoring(changes={"shared_walls": "both"}))
     assert found.readouts["membrane_od_q50"] == 17
 
 
 @pytest.mark.parametrize("change", ["faint=3", "faint_od=30", "weak_od=x", "dab=0.7,0.7,0.2"])
 def test_bad_settings_are_refused(change):
     with pytest.raises(InputError, match=change.split("=")[0]):
-        load_scoring(changes=[change])
+        load_scoring(changes=dict([change.split("=")]))
 
 
 def test_diffuse_brown_is_flagged():
     assert "cytoplasm" in scored(cells(200, 11, ring=0)).summary["flags"]
     assert "cytoplasm" not in scored(cells(200, 50)).summary["flags"]
+
+
+def test_an_empty_calibration_is_not_taken_for_the_defaults(tmp_path):
+    (tmp_path / "calibration.json").write_text("{}")
+    with pytest.raises(InputError, match="no settings"):
+        load_scoring(tmp_path)

@@ -12,10 +12,12 @@ from histomark.runtime.files import read_json
 from histomark.slides.annotations import Annotation, read_regions, write_geojson
 from histomark.slides.reader import open_slide
 from histomark.slides.sources import find_slides
+from histomark.synthetic.ihc import draw_ihc
 from histomark.synthetic.pyramid import write_slide
 from histomark.synthetic.tumour import draw_tumour_slide
 from histomark.tiling.selection import stored_settings
-from histomark.workflows.tumour import evaluate_tumour, train_tumour
+from histomark.workflows.tumour_test import evaluate_tumour
+from histomark.workflows.tumour_train import train_tumour
 from tests.support import save_timm_model
 
 SMALL = {"tiles.size_um": 64, "encoder.input_px": 32, "bags.augment": "flip"}
@@ -111,6 +113,22 @@ def test_a_classifier_is_known_by_its_weights_and_not_its_path(study, tiny_encod
         histomark.extract(study / "test" / "6.svs", tmp_path / "profiled", **options)
     with pytest.raises(histomark.InputError, match="holds no segmenter"):
         extract(tmp_path)
+
+
+def test_a_slide_of_another_stain_is_refused(study, tmp_path):
+    assert read_json(study / "run/model/segmenter.json")["stain"] == "he"
+    write_slide(tmp_path / "her2.svs", draw_ihc(600, 600, 0.5, seed=0, membrane_od=60).pixels, 0.5)
+    status = histomark.tumour_map(study / "run", tmp_path / "her2.svs", tmp_path / "map")
+    assert "does not look like H&E" in status["message"][0]
+    assert not (tmp_path / "map" / "her2.geojson").exists()
+
+
+def test_other_slides_do_not_replace_a_classifier(study, tmp_path):
+    options = {"encoder": study / "body", "epochs": 1, "settings": SMALL}
+    train_tumour(study / "test", study / "outlines", tmp_path, **options)
+    others = [study / "train" / "0.svs", study / "train" / "1.svs"]
+    with pytest.raises(histomark.InputError, match="differs in 'slides'"):
+        train_tumour(others, study / "outlines", tmp_path, **options)
 
 
 def test_training_refuses_what_it_cannot_learn_from(study, tiny_encoder, tmp_path):

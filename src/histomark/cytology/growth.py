@@ -58,16 +58,12 @@ def _spread(
     cells, distance = np.empty_like(nuclei), np.empty(nuclei.shape, np.int16)
     margin = limits.max() // _STRAIGHT
     for y, x in product(*(range(0, size, _BLOCK_PX) for size in nuclei.shape)):
-        top, left, bottom, right = (
-            max(y - margin, 0),
-            max(x - margin, 0),
-            y + _BLOCK_PX,
-            x + _BLOCK_PX,
-        )
-        box = np.s_[top : bottom + margin, left : right + margin]
+        top, left = min(y, margin), min(x, margin)
+        box = np.s_[y - top : y + _BLOCK_PX + margin, x - left : x + _BLOCK_PX + margin]
         found = _shortest_paths(nuclei[box].copy(), dab[box].copy(), on_wall[box].copy(), limits)
-        for whole, part in zip((cells, distance), found, strict=True):
-            whole[y:bottom, x:right] = part[y - top : bottom - top, x - left : right - left]
+        block = np.s_[y : y + _BLOCK_PX, x : x + _BLOCK_PX]
+        core = np.s_[top : top + _BLOCK_PX, left : left + _BLOCK_PX]
+        cells[block], distance[block] = found[0][core], found[1][core]
     return cells, distance
 
 

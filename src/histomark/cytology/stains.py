@@ -12,6 +12,8 @@ import numpy as np
 from numba import njit
 from numpy.typing import NDArray
 
+from histomark.runtime.errors import InputError
+
 Colour = tuple[float, float, float]
 Field = NDArray[Any]
 """A float32 image. OpenCV's annotations do not keep track of element types."""
@@ -42,6 +44,14 @@ class Stains:
     haematoxylin: Colour = HAEMATOXYLIN
     second: Colour = DAB
     counterstain_od: float | None = None
+
+
+def check_stain(stain: str) -> Stain:
+    """The value of `--stain`."""
+    name = stain.strip().lower().replace("&", "")
+    if name not in ("he", "ihc"):
+        raise InputError(f"--stain is '{stain}'. Give he or ihc.")
+    return "he" if name == "he" else "ihc"
 
 
 def default_stains(stain: Stain, white: Colour = Stains.white) -> Stains:

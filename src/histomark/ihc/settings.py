@@ -1,6 +1,6 @@
 """The settings that decide a score. A calibration is a file of them."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -14,6 +14,8 @@ from histomark.runtime.files import read_json
 
 Share = Annotated[float, Field(gt=0, le=1)]
 Level = Annotated[float, Field(gt=0, le=255)]
+
+_COLOURS = ("haematoxylin", "dab", "usual_white")
 
 
 class Scoring(BaseModel):
@@ -53,26 +55,26 @@ class Scoring(BaseModel):
 
 
 def load_scoring(
-    calibration: str | Path | None = None, changes: Mapping[str, Any] | Iterable[str] = ()
+    calibration: str | Path | None = None, changes: Mapping[str, Any] | None = None
 ) -> Scoring:
-    """The defaults, or a calibration file or folder, with `changes` such as "faint_od=8"."""
+    """The defaults, or a calibration file or folder, with `changes`. Colours may be "R,G,B"."""
     values: dict[str, Any] = {}
     if calibration is not None:
         path = Path(calibration)
         path = path / "calibration.json" if path.is_dir() else path
         try:
-            values = dict(read_json(path))
+            if not (values := dict(read_json(path))):
+                raise ValueError("it holds no settings")
         except (OSError, ValueError, TypeError) as error:
             raise InputError(
                 f"Cannot read the calibration {path} ({error}). Give what `histomark calibrate` "
                 "wrote, or the scoring.json of an earlier run."
             ) from error
         values.pop("cells_from", None)  # scoring.json has this too, and it is no setting
-    if not isinstance(changes, Mapping):
-        pairs = (change.partition("=") for change in changes)
-        changes = {key.strip(): v.split(",") if "," in v else v.strip() for key, _, v in pairs}
+    for key, value in (changes or {}).items():
+        values[key] = value.split(",") if key in _COLOURS and isinstance(value, str) else value
     try:
-        return Scoring.model_validate(values | dict(changes))
+        return Scoring.model_validate(values)
     except ValidationError as error:
         problems = [
             f"{problem['loc'][0]} = {problem['input']!r}: {problem['msg'].lower()}"

@@ -25,12 +25,16 @@ from histomark.runtime.files import atomic_path, read_json, write_json
 from histomark.runtime.fingerprints import file_digest, file_stamps, fingerprint
 from histomark.runtime.progress import progress
 from histomark.segmenters.folder import DESCRIPTION, WEIGHTS, segmenter_folder
+from histomark.segmenters.staining import check_same_stain
 from histomark.slides.backend import Pixels
 from histomark.slides.reader import Slide
 from histomark.slides.tile_reader import read_tiles
 from histomark.training.devices import pick_device
 
+THRESHOLD = 0.5
+
 _REVISION = "digest:"
+_SAMPLE_TILES, _SAMPLE_UM = 24, 128.0
 
 
 class TumourInfo(Section):
@@ -42,6 +46,7 @@ class TumourInfo(Section):
     input_px: int = Field(ge=16, le=2048)
     colours: tuple[tuple[float, ...], tuple[float, ...]]
     tiles: TileSettings
+    stain: Literal["he", "ihc", "both"] = "both"
 
 
 class TumourNetwork(nn.Module):
@@ -79,6 +84,7 @@ class TumourClassifier:
         normalise: Callable[[Pixels], Pixels],
     ) -> NDArray[np.float64]:
         """The probability of tumour in each level-0 tile, or NaN where the slide is damaged."""
+        check_same_stain(sample_tiles(slide, coords, side), self.info.stain, slide.name)
         probability = np.full(len(coords), np.nan)
         batch = 8 if self.network.mean.device.type == "cpu" else 64
         tiles = read_tiles(slide, coords, side, self.info.input_px, batch=batch)
@@ -95,6 +101,18 @@ class TumourClassifier:
         with atomic_path(folder / WEIGHTS) as partial:
             save_file(weights, partial)
         write_json(folder / DESCRIPTION, self.info.model_dump())
+
+
+def sample_tiles(slide: Slide, coords: NDArray[np.int64], side: float) -> Pixels:
+    """Some of the level-0 tiles, to tell the stain by.
+
+    They are read at 0.5 um a pixel, since a membrane that is averaged with its ground turns red.
+    """
+    chosen = np.random.default_rng(0).permutation(coords)[:_SAMPLE_TILES]
+    side = min(side, _SAMPLE_UM / slide.mpp)
+    size = round(2 * side * slide.mpp)
+    found = [batch.pixels for batch in read_tiles(slide, chosen, side, size)]
+    return np.concatenate([np.empty((0, size, size, 3), np.uint8), *found])
 
 
 def new_classifier(encoder: EncoderSettings, tiles: TileSettings) -> TumourClassifier:

@@ -15,17 +15,10 @@ from histomark.segmenters.overlap import (
     independent_groups,
     same_images,
     seen_patients,
-    stated_patients,
 )
 from histomark.segmenters.tumour_training import LabelledTiles
-from histomark.slides.sources import SlideSource
 
 VALIDATION_SHARE = 0.2
-
-
-def slide_patients(inputs: Sequence[Path], sources: Sequence[SlideSource]) -> dict[str, str]:
-    """The patient of each slide for which a table among the inputs or a TCGA name gives one."""
-    return {name: own for name, own in stated_patients(inputs, sources).items() if own}
 
 
 def validation_slides(

@@ -10,9 +10,11 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn.functional import binary_cross_entropy_with_logits
 
+from histomark.cytology.stains import Stain
 from histomark.recipes.settings import OptimiserSettings
 from histomark.runtime.progress import progress
-from histomark.segmenters.tumour import TumourClassifier
+from histomark.segmenters.staining import guess_stain
+from histomark.segmenters.tumour import TumourClassifier, sample_tiles
 from histomark.slides.backend import Pixels
 from histomark.slides.reader import open_slide
 from histomark.slides.sources import SlideSource
@@ -75,6 +77,12 @@ def fit_classifier(
 
     with progress("Training tiles", settings.epochs * sum(drawn)) as advance:
         return fit(network, steps, settings, seed=seed, validate=validate, checkpoint=checkpoint)
+
+
+def tiles_stain(tiles: LabelledTiles) -> Stain:
+    """The stain that a slide's tiles seem to have."""
+    with open_slide(tiles.source) as slide:
+        return guess_stain(sample_tiles(slide, tiles.coords, tiles.side))
 
 
 def _batches(

@@ -27,8 +27,9 @@ from histomark.runtime.outputs import claim, clear
 from histomark.slides.annotations import regions_file
 from histomark.slides.reader import open_slide
 from histomark.slides.sources import SlideSource
-from histomark.workflows.cells import RESULTS, FindCells, Paths, plan_cells
+from histomark.workflows.cells import RESULTS, Paths, plan_cells
 from histomark.workflows.score import TABLES, ScoreSlide, run_scoring
+from histomark.workflows.slide_cells import FindCells
 
 SCORE_COLUMNS = ("her2_category", "her2_score", "ihc_score", "score", "her2")
 _WRITTEN = ("calibration.json", "controls.csv")

@@ -1,10 +1,9 @@
 """`score`: HER2 slides in; cells, readouts and the guideline's category out."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -15,13 +14,15 @@ from histomark.ihc.category import grade_cells
 from histomark.ihc.readouts import Areas
 from histomark.ihc.scores import COLUMNS, score_cells
 from histomark.ihc.settings import load_scoring
+from histomark.recipes.loading import Changes, parse_changes
 from histomark.reports.scoring import draw_slide, write_report
 from histomark.runtime.files import read_json, write_csv, write_json
 from histomark.runtime.outputs import claim, clear
 from histomark.runtime.spread import STALL_S, CohortRun, Spread
 from histomark.slides.reader import Slide
 from histomark.slides.sources import SlideSource
-from histomark.workflows.cells import RESULTS, FindCells, Paths, Record, plan_cells
+from histomark.workflows.cells import RESULTS, Paths, plan_cells
+from histomark.workflows.slide_cells import FindCells, Record
 
 Rows = list[Record]
 
@@ -35,7 +36,7 @@ def score(
     *,
     regions: str | Path | None = None,
     calibration: str | Path | None = None,
-    settings: Mapping[str, Any] | Iterable[str] = (),
+    settings: Changes = (),
     segmenter: Paths = (),
     cells: str | Path | None = None,
     outlines: str | None = None,
@@ -60,7 +61,7 @@ def score(
     plan, sources = plan_cells(
         slides,
         out,
-        load_scoring(calibration, settings),
+        load_scoring(calibration, parse_changes(settings)),
         regions=regions,
         segmenter=segmenter,
         cells=cells,

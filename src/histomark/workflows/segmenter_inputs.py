@@ -53,6 +53,14 @@ def check_tumour_options(reader: MarkupReader, **others: bool) -> None:
         )
 
 
+def nothing_marked(task: str) -> InputError:
+    """The error for annotations in which nothing counts for the task."""
+    return InputError(
+        f"The annotated areas hold no {task}. Check that the files belong to these slides, and "
+        "name the classes that count with --classes."
+    )
+
+
 def slide_stains(slide: Slide, finder: UntrainedFinder) -> Stains:
     """The published stain vectors, with the white point that `score` would give the slide."""
     return survey_slide(slide, finder.stain, default_stains(finder.stain)).stains

@@ -11,6 +11,7 @@ import pandas as pd
 import shapely
 
 from histomark.cohorts.slide_lists import resolve_slides
+from histomark.cytology.stains import check_stain
 from histomark.cytology.untrained import UntrainedFinder
 from histomark.runtime.errors import InputError, SlideError, some
 from histomark.runtime.files import read_json, write_json
@@ -22,7 +23,6 @@ from histomark.segmenters.cascade import Cascade, cascade_revision, load_cascade
 from histomark.segmenters.label_masks import traced
 from histomark.segmenters.markup import Markup
 from histomark.segmenters.markup_files import MarkupReader, is_drawing
-from histomark.segmenters.staining import check_stain
 from histomark.segmenters.windows import finder_windows
 from histomark.slides.annotations import Annotation, read_annotations, write_geojson
 from histomark.slides.pixel_size import check_assumed
@@ -61,7 +61,7 @@ def segmenter_propose(
         raise InputError(f"{out} holds the clicked centres. Choose another -o.")
     if bare := [source.name for source in sources if source.name not in files]:
         log.warning("No centres, so left out: %s", some(bare))
-    finder = UntrainedFinder(check_stain(stain) or "ihc")
+    finder = UntrainedFinder(check_stain(stain))
     task = ProposeSlide(out, files, folders, finder, device, assume_mpp, overwrite)
     if others := task.cascade.segmenters.keys() - {"cells"}:
         raise InputError(f"Outlines come from a segmenter for cells, not for {some(others)}.")
@@ -95,10 +95,8 @@ class ProposeSlide:
 
     def __call__(self, source: SlideSource) -> SlideStatus:
         files = self.files[source.name]
-        target, note = (
-            self.out / f"{source.name}.geojson",
-            self.out / "slides" / f"{source.name}.json",
-        )
+        target = self.out / f"{source.name}.geojson"
+        note = self.out / "slides" / f"{source.name}.json"
         key = fingerprint(
             [FORMAT_VERSION, version("histomark"), self.revision, self.untrained, self.assume_mpp],
             slide_key(source, files.values(), _READER),

@@ -1,32 +1,24 @@
 """`histomark segmenter test`: how well segmenters and the untrained route match annotators."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
-from functools import cached_property
-from importlib.metadata import version
-from itertools import combinations, product
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pandas as pd
-import shapely
 
 from histomark.cohorts.slide_lists import resolve_slides
-from histomark.cytology.stains import unmix_all
+from histomark.cytology.stains import check_stain
 from histomark.cytology.untrained import UntrainedFinder
-from histomark.reports.segmenter import draw_overlay, summary_line, write_test_report
-from histomark.runtime.errors import InputError, SlideError, some
+from histomark.reports.segmenter import summary_line, write_test_report
+from histomark.runtime.errors import InputError, some
 from histomark.runtime.files import read_json, write_csv, write_json
-from histomark.runtime.fingerprints import fingerprint
 from histomark.runtime.outputs import claim, clear
 from histomark.runtime.progress import log
 from histomark.runtime.runner import SlideStatus, attempt, run_slides
 from histomark.segmenters.agreement import pair_table, summarise
 from histomark.segmenters.cascade import Cascade, cascade_revision, load_cascade
-from histomark.segmenters.comparison import SUMS, compare_views, found_view, marked_view
 from histomark.segmenters.folder import describe, split_file
-from histomark.segmenters.markup import Markup
 from histomark.segmenters.markup_files import MarkupReader
 from histomark.segmenters.overlap import (
     Signatures,
@@ -37,23 +29,22 @@ from histomark.segmenters.overlap import (
     stated_patients,
 )
 from histomark.segmenters.settings import check_task
-from histomark.segmenters.staining import check_stain, guess_stain
-from histomark.segmenters.windows import finder_windows, windows_over
+from histomark.segmenters.staining import guess_stain
+from histomark.segmenters.windows import windows_over
+from histomark.slides.annotations import regions_folder
 from histomark.slides.pixel_size import check_assumed
-from histomark.slides.reader import Slide, open_slide
+from histomark.slides.reader import open_slide
 from histomark.slides.sources import SlideSource
+from histomark.workflows.segmenter_fields import CompareSlide
 from histomark.workflows.segmenter_inputs import (
     Paths,
     check_tumour_options,
     class_list,
-    is_saved,
+    nothing_marked,
     path_list,
-    slide_key,
-    slide_stains,
 )
-from histomark.workflows.tumour import evaluate_tumour
+from histomark.workflows.tumour_test import evaluate_tumour
 
-FORMAT_VERSION = 1
 RESULTS = ("agreement.csv", "fields.csv", "metrics.json", "report.html", "figures")
 
 
@@ -82,10 +73,11 @@ def segmenter_test(
     `status.csv` and `report.html` to `out`, and returns the metrics.
     """
     out, folders = Path(out), path_list(segmenters)
-    task, given_stain = _task(task, folders), check_stain(stain)
+    task, given_stain = _task(task, folders), None if stain is None else check_stain(stain)
     check_assumed(assume_mpp)
-    limits = None if regions is None else Path(regions)
-    reader = MarkupReader(task, outlines, class_list(classes), complete, unlabelled, limits)
+    reader = MarkupReader(
+        task, outlines, class_list(classes), complete, unlabelled, regions_folder(regions)
+    )
     if task == "tumour":
         check_tumour_options(reader, allow_seen=allow_seen)
         reference, *others = path_list(annotations)
@@ -149,10 +141,7 @@ def segmenter_test(
         for row in records[name]["fields"]
     )
     if not fields[["matched", "missed", "reference_area_um2"]].to_numpy().any():
-        raise InputError(
-            f"The annotated areas hold no {task}. Check that the files belong to these slides, "
-            "and name the classes that count with --classes."
-        )
+        raise nothing_marked(task)
     metrics = {
         "task": task,
         "stain": finder.stain,
@@ -169,81 +158,6 @@ def segmenter_test(
     write_json(out / "metrics.json", metrics)
     write_test_report(out, metrics, pairs, fields, records, status)
     return metrics
-
-
-@dataclass(frozen=True)
-class CompareSlide:
-    """The task for one slide. It keeps its sums and a picture in a JSON file in `records`."""
-
-    records: Path
-    files: Mapping[str, Mapping[str, dict[str, Path]]]  # by slide, annotator and role
-    reader: MarkupReader
-    segmenters: tuple[Path, ...]
-    untrained: UntrainedFinder
-    device: str
-    assume_mpp: float | None
-
-    def __call__(self, source: SlideSource) -> SlideStatus:
-        files, path = self.files[source.name], self.record_path(source.name)
-        key = fingerprint(
-            [FORMAT_VERSION, version("histomark"), self._revision, self.untrained, self.assume_mpp],
-            {name: slide_key(source, own.values(), self.reader) for name, own in files.items()},
-        )
-        if not is_saved(path, key):
-            with open_slide(source, assume_mpp=self.assume_mpp) as slide:
-                markups = {name: self.reader.read(own, slide) for name, own in files.items()}
-                record = {"format_version": FORMAT_VERSION, "fingerprint": key, "mpp": slide.mpp}
-                write_json(path, record | self._compare(slide, markups))
-        record = read_json(path)
-        return SlideStatus(source.name, "ok", record["windows"], record["mpp"])
-
-    def record_path(self, name: str) -> Path:
-        """Where a slide's results are kept."""
-        return self.records / f"{name}.json"
-
-    @cached_property
-    def _revision(self) -> str:
-        return cascade_revision(self.segmenters)
-
-    @cached_property
-    def _cascade(self) -> Cascade:
-        return load_cascade(self.segmenters, self.untrained, self.device, any_stain=True)
-
-    def _compare(self, slide: Slide, markups: Mapping[str, Markup]) -> dict[str, Any]:
-        task, cascade, stains = self.reader.task, self._cascade, slide_stains(slide, self.untrained)
-        mpp = cascade.mpp
-        finders = {"segmenter": cascade} if self.segmenters else {}
-        finders["untrained"] = replace(cascade, segmenters={})
-        pairs = [*product(finders, markups), *combinations(markups, 2)]
-        area = shapely.intersection_all([markup.area for markup in markups.values()]).buffer(0)
-        densities: list[list[float]] = []
-        rows, picture, windows = [], "", 0
-        for number, field in enumerate(shapely.get_parts(area) if area.area else (), start=1):
-            sums = {pair: np.zeros(len(SUMS)) for pair in pairs}
-            for core, window in finder_windows(
-                field, slide, mpp, cascade.margin_um, cascade.grid_px
-            ):
-                pixels, windows = window.read(slide), windows + 1
-                counted = window.mask((field & shapely.box(*core.bounds)).buffer(0))
-                dab = unmix_all(pixels, stains, mpp)[1:] if self.untrained.stain == "ihc" else None
-                views = {
-                    name: found_view(task, finder.find(pixels, stains), dab, mpp)
-                    for name, finder in finders.items()
-                } | {name: marked_view(task, m, window, dab, mpp) for name, m in markups.items()}
-                for pair in pairs:
-                    part, both = compare_views(views[pair[0]], views[pair[1]], counted, mpp)
-                    sums[pair] += [part[name] for name in SUMS]
-                    densities += both.round(2).tolist() if pair == pairs[0] else []
-                if not picture and counted.any():
-                    picture = draw_overlay(pixels, counted, *(views[name] for name in pairs[0]))
-            rows += [
-                {"field": number, "rater": rater, "reference": reference}
-                | dict(zip(SUMS, values, strict=True))
-                for (rater, reference), values in sums.items()
-            ]
-        if not picture:
-            raise SlideError(f"The annotators {some(markups)} have no annotated area in common.")
-        return {"fields": rows, "densities": densities, "picture": picture, "windows": windows}
 
 
 def _task(task: str | None, folders: Sequence[Path]) -> str:

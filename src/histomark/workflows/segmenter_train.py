@@ -31,6 +31,7 @@ from histomark.segmenters.patches import Example, save_examples
 from histomark.segmenters.settings import CHANNELS, check_task, unet_settings
 from histomark.segmenters.staining import guess_stain, taught_stain
 from histomark.segmenters.unet import Segmenter, backbone_file, save_segmenter
+from histomark.slides.annotations import regions_folder
 from histomark.slides.pixel_size import check_assumed
 from histomark.slides.reader import open_slide
 from histomark.slides.sources import SlideSource
@@ -40,10 +41,11 @@ from histomark.workflows.segmenter_inputs import (
     Paths,
     check_tumour_options,
     class_list,
+    nothing_marked,
     path_list,
     slide_key,
 )
-from histomark.workflows.tumour import train_tumour
+from histomark.workflows.tumour_train import train_tumour
 
 RESULTS = ("model", "split.csv", "metrics.json", "report.html", "figures")
 
@@ -76,8 +78,9 @@ def segmenter_train(
     An interrupted run goes on from its last epoch.
     """
     task, out = check_task(task), Path(out)
-    limits = None if regions is None else Path(regions)
-    reader = MarkupReader(task, outlines, class_list(classes), complete, unlabelled, limits)
+    reader = MarkupReader(
+        task, outlines, class_list(classes), complete, unlabelled, regions_folder(regions)
+    )
     if task == "tumour":
         check_tumour_options(reader, more_folders=len(path_list(annotations)) != 1)
         status = train_tumour(
@@ -111,10 +114,7 @@ def segmenter_train(
         read = _read_slides(sources, files, reader, chosen.mpp, assume_mpp, Path(scratch))
         marked = np.array([slide.marked_px > 0 for slide in read])
         if not marked[:, 0].any():
-            raise InputError(
-                f"The annotated areas hold no {task}. Check that the files belong to these slides, "
-                "and name the classes that count with --classes."
-            )
+            raise nothing_marked(task)
         seen = np.stack([slide.signature for slide in read])
         groups = independent_groups(list(patients.values()), seen)
         held = validation_slides(groups, marked, chosen.validation_share, seed)
