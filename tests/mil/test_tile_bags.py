@@ -48,7 +48,7 @@ def assert_reads_the_slide(bags, source, rows):
 
 def test_tiles_come_in_the_order_asked_for(source, cache):
     bags = TileBags([source], TILES, 64)
-    assert (bags.sizes, bags.mpps, len(bags.read(0))) == ([64], [1.0], 64)
+    assert (bags.sizes, len(bags.read(0))) == ([64], 64)
     assert_reads_the_slide(bags, source, np.array([63, 2, 40, 2, 0]))
 
 
@@ -58,12 +58,12 @@ def test_stains_are_normalised(source, cache):
     assert not bags.read(0).tiles.equal(TileBags([source], TILES, 64).read(0).tiles)
 
 
-def test_a_damaged_tile_is_left_out_and_nothing_stands_in_for_it(source, cache):
+def test_a_damaged_tile_is_left_out_and_nothing_stands_in_for_it(source, cache, caplog):
     damage(source.path, [10])
     bags = TileBags([source], TILES, 64)
     assert bags.sizes == [63]
     assert [128, 64] not in bags.chosen[0].coords.tolist()
-    assert bags.statuses[0].details == {"damaged_tiles": 1}
+    assert "1 damaged tiles" in caplog.text
     assert_reads_the_slide(bags, source, np.arange(63))
 
 
@@ -82,7 +82,6 @@ def test_bad_slides_are_left_out_with_their_reasons(source, tmp_path):
     found = find_slides([tmp_path])
     bags = TileBags(found, TILES, 64)
     assert (bags.paths, len(bags.unusable), bags.damaged) == ([source.path], 3, 2)
-    assert [status.status for status in bags.statuses] == ["failed", "no_tissue", "failed", "ok"]
     assert_reads_the_slide(bags, source, np.arange(3))
     with pytest.raises(InputError, match="20 of 64 tiles are damaged"):
         TileBags(found[:3], TILES, 64)
@@ -99,7 +98,7 @@ def test_memory_and_open_slides_do_not_grow_with_the_cohort(source, monkeypatch)
         return slide
 
     close = Slide.close
-    monkeypatch.setattr(tile_bags, "open_slide", tracked)
+    monkeypatch.setattr("histomark.tiling.checking.open_slide", tracked)
     monkeypatch.setattr(Slide, "close", lambda slide: (still_open.discard(slide), close(slide)))
 
     def peak_bytes(slides):

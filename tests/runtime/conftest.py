@@ -44,6 +44,7 @@ def fault(tmp_path, monkeypatch):
     folder.mkdir()
     monkeypatch.setenv("FAULTS", str(folder))
     monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parent / "faults"), prepend=os.pathsep)
+    monkeypatch.syspath_prepend(Path(__file__).parent / "faults")  # for this process's own workers
 
     def add(event, name, action, once=False):
         struck = folder / f"struck-{len(plan)}"

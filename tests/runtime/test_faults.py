@@ -11,9 +11,12 @@ from pathlib import Path
 import pytest
 
 import histomark
+from histomark.mil.tile_bags import TileBags
+from histomark.recipes.tiles import TileSettings
 from histomark.runtime import leftovers
 from histomark.runtime.errors import DiskFull
 from histomark.runtime.files import read_csv
+from histomark.slides.sources import find_slides
 from tests.runtime.processes import contents, is_dead, wait_until
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the faults use Linux's signals")
@@ -157,3 +160,13 @@ def test_the_same_run_twice_at_once_from_a_script_with_no_main_guard(
         printed = run.communicate()[0]
         assert run.returncode == 0, printed
     assert contents(out) == inspected
+
+
+def test_a_decoder_that_crashes_costs_training_from_pixels_one_slide(slides, fault):
+    fault("open", "slide-a.svs", "crash")
+    sources, tiles = find_slides([slides]), TileSettings(size_um=64, stain="macenko")
+    guarded = TileBags(sources, tiles, 32, workers=2)
+    plain = TileBags(sources[1:], tiles, 32)
+    assert "segmentation fault" in guarded.unusable[sources[0].path]
+    assert (guarded.paths, guarded.damaged) == (plain.paths, 2)
+    assert all(guarded.read(slide).tiles.equal(plain.read(slide).tiles) for slide in range(3))

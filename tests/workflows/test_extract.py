@@ -12,6 +12,7 @@ from PIL import Image
 
 import histomark
 from histomark.encoders.backbone import load_backbone
+from histomark.encoders.feature_reader import find_feature_files
 from histomark.encoders.spec import FeatureSpec
 from histomark.recipes.settings import EncoderSettings
 from histomark.slides.sources import slide_name
@@ -76,6 +77,23 @@ def test_a_damaged_feature_file_is_made_again(slides, tiny_encoder, tmp_path):
     os.truncate(tmp_path / "out" / "a.h5", 1000)
     status = histomark.extract(slides, tmp_path / "out", encoder=tiny_encoder)
     assert list(status["skipped"]) == [False, True]
+
+
+def test_outdated_features_are_kept_but_not_found(slides, tiny_encoder, tmp_path, monkeypatch):
+    out = tmp_path / "out"
+    histomark.extract(slides, out, encoder=tiny_encoder)
+    old = (out / "a.h5").read_bytes()
+    os.utime(slides / "a.svs", ns=(0, 0))
+    with monkeypatch.context() as broken:
+        broken.setattr("histomark.tiling.extraction.read_tiles", None)
+        assert list(histomark.extract(slides, out, encoder=tiny_encoder)["status"]) == [
+            "failed",
+            "ok",
+        ]
+    assert find_feature_files([out]) == [("z", out / "z.h5")]
+    assert (out / "a.h5.outdated").read_bytes() == old
+    histomark.extract(slides, out, encoder=tiny_encoder)
+    assert [path.name for path in out.glob("a.*")] == ["a.h5"]
 
 
 def test_a_bad_encoder_fails_before_any_slide(slides, tmp_path):

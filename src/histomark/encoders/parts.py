@@ -11,7 +11,7 @@ from torch import nn
 
 from histomark.encoders.ctranspath import load_ctranspath
 from histomark.encoders.table import Colours, EncoderRow, Pooling, pretraining_record
-from histomark.runtime.errors import InputError
+from histomark.runtime.errors import InputError, missing_extra
 from histomark.runtime.files import read_json
 
 
@@ -77,10 +77,7 @@ def _from_transformers(folder: Path, row: EncoderRow | None) -> Parts:
     try:
         import transformers
     except ImportError:
-        raise InputError(
-            "This encoder needs transformers. In histomark's folder, run: "
-            'pip install ".[transformers]"'
-        ) from None
+        raise missing_extra("This encoder", "transformers") from None
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     network, loading = getattr(transformers, row.loader if row else "AutoModel").from_pretrained(

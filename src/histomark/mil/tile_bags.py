@@ -1,8 +1,7 @@
 """Bags of pixels, read from the slides as they are needed."""
 
-from collections.abc import Generator, Sequence
+from collections.abc import Sequence
 from contextlib import closing
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -14,13 +13,14 @@ from histomark.mil.bags import Bag, Rows
 from histomark.recipes.tiles import TileSettings
 from histomark.runtime.cores import available_cores
 from histomark.runtime.errors import InputError, SlideError
-from histomark.runtime.progress import log, track
+from histomark.runtime.progress import log, progress
 from histomark.runtime.runner import SlideStatus, attempt
-from histomark.slides.annotations import regions_file
-from histomark.slides.reader import Slide, open_slide
+from histomark.runtime.spread import Spread
+from histomark.slides.reader import Slide
 from histomark.slides.sources import SlideSource
-from histomark.slides.tile_reader import TileBatch, check_damage, read_tiles
-from histomark.tiling.selection import ChosenTiles, select_tiles
+from histomark.slides.tile_reader import read_tiles
+from histomark.tiling.checking import TileCheck
+from histomark.tiling.selection import ChosenTiles
 
 CACHE_BYTES = 256_000_000
 READ_BATCH = 8
@@ -30,9 +30,10 @@ MAX_THREADS = 8
 class TileBags:
     """Slides as a `BagSource` of uint8 tiles (n, size_px, size_px, 3), already stain-normalised.
 
-    Every chosen tile is decoded once at the start, so that damage is found before training and
-    not hours into it. Damaged tiles are left out. `unusable` says why a slide was left out, and
-    the others are numbered in the order given. `statuses` has an entry for every slide given.
+    Every chosen tile is decoded once at the start, by `workers` if there are any, so that a slide
+    which is damaged or crashes its decoder is found before training and not hours into it.
+    Damaged tiles are left out. `unusable` says why a slide was left out, and the others are
+    numbered in the order given.
 
     One slide is open at a time, and at most `CACHE_BYTES` of tiles are kept. `close` releases
     that slide; a later `read` opens it again.
@@ -49,32 +50,33 @@ class TileBags:
         assume_mpp: float | None = None,
         regions: Path | None = None,
         device: str = "auto",
+        workers: int = 0,
     ) -> None:
-        self.tiles, self.size_px = tiles, size_px
-        self.sources: list[SlideSource] = []
-        self.chosen: list[ChosenTiles] = []
-        self.sizes: list[int] = []
-        self.mpps: list[float] = []
-        self.statuses: list[SlideStatus] = []
-        self.unusable: dict[Path, str] = {}
-        self._opener = partial(open_slide, assume_mpp=assume_mpp, icc=tiles.icc)
+        self._check = TileCheck(tiles, size_px, assume_mpp, regions, device)
         self._open: tuple[int, Slide] | None = None
         self._cache: dict[int, NDArray[np.uint8]] = {}
         self._room = CACHE_BYTES
-        for source in track(sources, "Choosing tiles"):
-            status = attempt(partial(self._admit, regions=regions, device=device), source)
-            self.statuses.append(status)
-            if status.status != "ok":
-                self.unusable[source.path] = f"{source.name}: {status.message}"
-                log.warning("%s", self.unusable[source.path])
-        self.paths = [source.path for source in self.sources]
-        self.damaged = sum(status.status == "failed" for status in self.statuses)
+        statuses = _checked(self._check, sources, Spread(workers, device=device))
+        self.sources = [source for source in sources if statuses[source.name].status == "ok"]
+        self.unusable = {
+            source.path: f"{source.name}: {statuses[source.name].message}"
+            for source in sources
+            if statuses[source.name].status != "ok"
+        }
         if not self.sources:
             raise InputError(f"No slide can be used. {next(iter(self.unusable.values()), '')}")
+        self.chosen: list[ChosenTiles] = [statuses[s.name].details["chosen"] for s in self.sources]
+        self.sizes = [len(chosen.coords) for chosen in self.chosen]
+        self.paths = [source.path for source in self.sources]
+        self.damaged = sum(status.status == "failed" for status in statuses.values())
 
     def read(self, slide: int, rows: Rows | None = None) -> Bag:
         """These tiles of a slide, in this order. None means all, which may not fit in memory."""
         chosen = self.chosen[slide]
+        whole_bytes = self.sizes[slide] * 3 * self._check.size_px**2
+        if slide not in self._cache and whole_bytes <= self._room:
+            self._cache[slide] = self._decode(slide, chosen.coords)
+            self._room -= whole_bytes
         rows = np.arange(self.sizes[slide]) if rows is None else np.asarray(rows)
         coords = chosen.coords[rows]
         pixels = self._cache[slide][rows] if slide in self._cache else self._decode(slide, coords)
@@ -89,48 +91,17 @@ class TileBags:
     def __del__(self) -> None:
         self.close()
 
-    def _admit(self, source: SlideSource, regions: Path | None, device: str) -> SlideStatus:
-        outlines = regions_file(regions, source.name) if regions else None
-        with self._opener(source) as slide:
-            chosen = select_tiles(slide, self.tiles, outlines, device)
-            intact, pixels = self._check(slide, chosen)
-        count, damaged = int(intact.sum()), int((~intact).sum())
-        check_damage(damaged, len(intact))
-        notes = [chosen.note, f"{damaged} damaged tiles were left out." if damaged else ""]
-        message = " ".join(filter(None, [*notes, *slide.warnings]))
-        if not count:
-            return SlideStatus(source.name, "no_tissue", 0, slide.mpp, message or "No tiles.")
-        if damaged:
-            log.warning("%s: %s", source.name, message)
-        if pixels is not None:
-            self._cache[len(self.sources)] = pixels[intact]
-            self._room -= pixels.nbytes
-        self.sources.append(source)
-        self.chosen.append(replace(chosen, coords=chosen.coords[intact]))
-        self.sizes.append(count)
-        self.mpps.append(slide.mpp)
-        return SlideStatus(source.name, "ok", count, slide.mpp, message, {"damaged_tiles": damaged})
-
-    def _check(
-        self, slide: Slide, chosen: ChosenTiles
-    ) -> tuple[NDArray[np.bool_], NDArray[np.uint8] | None]:
-        """Which tiles decode, and all tiles' pixels if the cache has room for them."""
-        count = len(chosen.coords)
-        intact = np.zeros(count, bool)
-        pixels = self._blank(count) if count * 3 * self.size_px**2 <= self._room else None
-        with closing(self._batches(slide, chosen.coords, chosen.side)) as batches:
-            for found in batches:
-                intact[found.rows] = True
-                if pixels is not None:
-                    pixels[found.rows] = chosen.normalise(found.pixels)
-        return intact, pixels
-
     def _decode(self, number: int, coords: NDArray[np.int64]) -> NDArray[np.uint8]:
         if self._open is None or self._open[0] != number:
             self.close()
-            self._open = number, self._opener(self.sources[number])
-        chosen, pixels, missing = self.chosen[number], self._blank(len(coords)), len(coords)
-        with closing(self._batches(self._open[1], coords, chosen.side)) as batches:
+            self._open = number, self._check.open(self.sources[number])
+        chosen, size_px, missing = self.chosen[number], self._check.size_px, len(coords)
+        pixels = np.empty((len(coords), size_px, size_px, 3), np.uint8)
+        threads = min(available_cores(), MAX_THREADS)
+        batches = read_tiles(
+            self._open[1], coords, chosen.side, size_px, threads=threads, batch=READ_BATCH
+        )
+        with closing(batches):
             for found in batches:
                 pixels[found.rows] = chosen.normalise(found.pixels)
                 missing -= len(found.rows)
@@ -141,11 +112,15 @@ class TileBags:
             )
         return pixels
 
-    def _batches(
-        self, slide: Slide, coords: NDArray[np.int64], side: float
-    ) -> Generator[TileBatch]:
-        threads = min(available_cores(), MAX_THREADS)
-        return read_tiles(slide, coords, side, self.size_px, threads=threads, batch=READ_BATCH)
 
-    def _blank(self, count: int) -> NDArray[np.uint8]:
-        return np.empty((count, self.size_px, self.size_px, 3), np.uint8)
+def _checked(
+    check: TileCheck, sources: Sequence[SlideSource], spread: Spread
+) -> dict[str, SlideStatus]:
+    statuses = {}
+    with spread.start() as run, progress("Choosing tiles", len(sources)) as advance:
+        for status in run.each(partial(attempt, check), sources):
+            statuses[status.slide] = status
+            if status.status != "ok" or status.details["damaged"]:
+                log.warning("%s: %s", status.slide, status.message)
+            advance(1)
+    return statuses

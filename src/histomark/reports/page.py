@@ -6,16 +6,18 @@ import math
 from collections.abc import Mapping
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jinja2
 import matplotlib as mpl
 import numpy as np
-from matplotlib.figure import Figure
 from numpy.typing import NDArray
 from PIL import Image
 
 from histomark.runtime.files import write_csv, write_text
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 # Okabe and Ito's colours, which readers with colour blindness can tell apart.
 COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000")
@@ -36,7 +38,7 @@ styled = mpl.rc_context(STYLE)
 """Decorates each function that draws a figure."""
 
 
-def save_figure(figure: Figure, out: Path, name: str, numbers: Any) -> str:
+def save_figure(figure: "Figure", out: Path, name: str, numbers: Any) -> str:
     """Save `out/figures/<name>.svg` and the table `numbers` beside it. Returns an image source."""
     svg = io.StringIO()
     with mpl.rc_context(STYLE):

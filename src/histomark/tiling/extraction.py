@@ -5,7 +5,7 @@ What needs torch is imported late, so that a process which only hands out slides
 
 import time
 from collections.abc import Generator, Iterable
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -97,12 +97,17 @@ class Extraction:
         with open_slide(source, assume_mpp=self.assume_mpp, icc=self.tiles.icc) as slide:
             stamp = feature_stamp(spec, self.encoder.precision, source, slide.mpp, regions)
             skipped = stored_attributes(target).get("fingerprint") == stamp
+            # Should this slide fail, its old features must be neither used nor lost.
+            outdated = target.with_suffix(".h5.outdated")
             if not skipped:
+                with suppress(FileNotFoundError):
+                    target.replace(outdated)
                 file: Any  # h5py takes an open file wherever it takes a path
                 with atomic_path(target) as partial, DeferredFile(partial) as file:
                     facts = self._extract(slide, regions, spec, file, seconds)
                     add_attributes(file, facts | {"fingerprint": stamp})
                     file.check()
+            outdated.unlink(missing_ok=True)
         stored = stored_attributes(target)
         return SlideStatus(
             source.name,

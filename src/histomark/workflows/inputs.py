@@ -173,6 +173,7 @@ class Inputs:
                 assume_mpp=task.assume_mpp,
                 regions=task.regions,
                 device=task.device,
+                workers=workers,
             )
             spec = self.spec(task, backbone)
             return Opened(_without(cohort, tiles.unusable), tiles, spec, tiles.damaged)

@@ -1,6 +1,6 @@
 """The parts of DINO that come from lightly. Importing this module needs the `pretrain` extra."""
 
-from histomark.runtime.errors import InputError
+from histomark.runtime.errors import missing_extra
 
 try:
     from lightly.loss import DINOLoss
@@ -8,8 +8,6 @@ try:
     from lightly.transforms import DINOTransform
     from lightly.utils.scheduler import cosine_schedule
 except ImportError:
-    raise InputError(
-        'Pretraining needs lightly. In histomark\'s folder, run: pip install ".[pretrain]"'
-    ) from None
+    raise missing_extra("Pretraining", "pretrain") from None
 
 __all__ = ["DINOLoss", "DINOProjectionHead", "DINOTransform", "cosine_schedule"]

@@ -10,7 +10,7 @@ from torch.utils.checkpoint import checkpoint
 from histomark.mil.aggregator import Aggregator, Batch, Pooled, weighted_sum
 from histomark.mil.tokens import RECOMPUTE_TOKENS, unpack
 from histomark.recipes.section import Section
-from histomark.runtime.errors import InputError
+from histomark.runtime.errors import missing_extra
 
 GAP = 3
 """Zero tokens between packed bags: as far back as a block's convolution looks."""
@@ -38,10 +38,7 @@ class MambaMIL(Aggregator):
         try:
             from mambapy.mamba import Mamba, MambaConfig
         except ImportError:
-            raise InputError(
-                "The mamba aggregator needs mambapy. In histomark's folder, run: "
-                'pip install ".[mamba]"'
-            ) from None
+            raise missing_extra("The mamba aggregator", "mamba") from None
         self.embed = nn.Sequential(nn.Linear(width, options.width), nn.ReLU())
         self.mamba = Mamba(
             MambaConfig(options.width, options.depth, d_state=options.states, d_conv=GAP + 1)
