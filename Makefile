@@ -16,9 +16,10 @@ lint: .venv/ready
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-# Rewrites the figures in docs/benchmarks.md. It takes hours, and needs HISTOMARK_DATA.
+# Rewrites the figures in docs/benchmarks.md. It takes over an hour, and needs HISTOMARK_DATA.
+# OpenVINO is only compared with. Its one further dependency is a telemetry client.
 bench: .venv/ready .venv-peer/ready
-	rm -rf benchmarks/results
+	$(BIN)/pip install --quiet --no-deps openvino==2026.5.1
 	$(BIN)/python -m benchmarks
 
 .venv/ready: pyproject.toml constraints.txt

@@ -1,12 +1,12 @@
 """Recipe `auto` against `linear` and `abmil`, on real cohorts and on drawn bags.
 
 Run `python -m benchmarks.default_model PART` with HISTOMARK_DATA set, where PART is `tcga`,
-`rare`, `classic` or `unfamiliar`. Finished runs are kept in benchmarks/results. It exits with 1
-if a target is missed.
+`rare`, `classic` or `unfamiliar`. It exits with 1 if a target is missed.
 """
 
 import os
 import sys
+import tempfile
 import time
 from pathlib import Path
 
@@ -19,7 +19,8 @@ from histomark.mil.cross_validation import Learner
 from histomark.stats.metrics import delong_difference
 from histomark.stats.performance import calibration_error
 
-RESULTS = Path(__file__).parent / "results" / "default_model"
+SCRATCH = tempfile.TemporaryDirectory()
+RESULTS = Path(SCRATCH.name)
 RECIPES = ("auto", "linear", "abmil")
 TARGETS = ("thrd", "mhrd", "hypoxic", "brca", "tp53", "pik3ca")
 CALIBRATED, COVERAGE = ("thrd", "hypoxic"), 0.9
@@ -191,5 +192,6 @@ def unfamiliar() -> bool:
 if __name__ == "__main__":
     share_parts()
     parts = {part.__name__: part for part in (tcga, rare, classic, unfamiliar)}
-    verdicts = [parts[name]() for name in sys.argv[1:] or parts]
+    with SCRATCH:
+        verdicts = [parts[name]() for name in sys.argv[1:] or parts]
     sys.exit(0 if all(verdicts) else 1)

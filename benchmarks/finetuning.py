@@ -12,6 +12,7 @@ from pathlib import Path
 
 import histomark
 from histomark.reports.page import interval
+from histomark.runtime.files import read_json
 
 MIN_AUROC = {"biamil": 0.75, "hypoxnet": 0.75}
 FOLDS = 3
@@ -37,7 +38,7 @@ SETTINGS = {
 
 def main(recipes: list[str]) -> int:
     data, missed = Path(os.environ["HISTOMARK_DATA"]) / "ucsb-breast", False
-    print("| recipe | images | AUROC (95% interval) | target | CPU seconds |")
+    print("| recipe | backbone | AUROC (95% interval) | target | CPU seconds |")
     print("|---|---|---|---|---|")
     for recipe in recipes:
         start = time.process_time()
@@ -53,10 +54,11 @@ def main(recipes: list[str]) -> int:
                 hold_out_sites=True,
                 assume_mpp=0.5,
             )
+            backbone = read_json(run.folder / "model" / "model.json")["features"]["encoder"]
         auroc, target = run.metrics["auroc"], MIN_AUROC.get(recipe)
         missed |= target is not None and auroc["value"] < target
         seconds = f"{time.process_time() - start:.0f}"
-        row = [f"`{recipe}`", len(run.predictions), interval(auroc), target or "none", seconds]
+        row = [f"`{recipe}`", f"`{backbone}`", interval(auroc), target or "none", seconds]
         print("|", " | ".join(map(str, row)), "|", flush=True)
     return int(missed)
 

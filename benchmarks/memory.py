@@ -39,7 +39,7 @@ def watch(slides: Path, out: Path, encoder: Path) -> pd.DataFrame:
                 samples.append((len(list(out.glob("*.h5"))), *megabytes))
         time.sleep(0.1)
     if run.returncode:
-        raise SystemExit(f"extract ended with status {run.returncode}")
+        raise RuntimeError(f"extract ended with status {run.returncode}")
     return pd.DataFrame(samples, columns=["done", "now_mb", "peak_mb"])
 
 
@@ -62,7 +62,7 @@ def main(folder: Path) -> int:
     tiles = pd.read_csv(folder / "huge-features" / "status.csv")["tiles"][0]
 
     print("| measure | MB | target |\n|---|---|---|")
-    print(f"| median over slides 51 to 100 | {early:,.0f} | |")
+    print(f"| median over slides 51 to 100, of {SLIDES} links to one slide | {early:,.0f} | |")
     print(f"| median over slides 251 to 300 | {late:,.0f} | at most {MAX_GROWTH_MB} more |")
     print(
         f"| peak on 102,400 × 102,400 pixels, {tiles:,} tiles | {peak:,.0f} | < {MAX_PEAK_MB:,} |"

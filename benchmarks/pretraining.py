@@ -57,7 +57,7 @@ def kill_after_an_epoch(out: Path) -> None:
     with launch(out) as torchrun:
         while not (out / "history.csv").exists():
             if torchrun.poll() is not None:
-                sys.exit(torchrun.communicate()[1])
+                raise RuntimeError(torchrun.communicate()[1])
             time.sleep(0.2)
         for child in Path(f"/proc/{torchrun.pid}/task/{torchrun.pid}/children").read_text().split():
             os.kill(int(child), signal.SIGKILL)
@@ -77,9 +77,9 @@ def from_scratch(out: Path) -> bool:
     with launch(out) as torchrun:
         log = torchrun.communicate()[1]
     if torchrun.returncode:
-        sys.exit(log)
+        raise RuntimeError(log)
     resumed = "Going on from" in log and "Epoch 1 of" not in log
-    title = f"From random weights. Went on from the checkpoint: {resumed}"
+    title = f"From random weights, {'resumed' if resumed else 'NOT resumed'} after the kill:"
     return loss_fell(title, pd.read_csv(out / "history.csv"), SETTINGS["prototypes"]) and resumed
 
 
@@ -94,7 +94,7 @@ def from_hub(out: Path) -> bool:
         settings=settings,
         device="cpu",
     )
-    return loss_fell("From dino-vits16", result.history, FROM_HUB["prototypes"])
+    return loss_fell("From `dino-vits16`:", result.history, FROM_HUB["prototypes"])
 
 
 if __name__ == "__main__":

@@ -19,6 +19,7 @@ from histomark.training.devices import quick_products
 MIN_SPEEDUP = 2.0
 TILES, FEATURES, ROUNDS = 1200, 384, 5
 PRINTED = "dense mask, as in the paper's equations"
+FUSED = "dense mask in torch's fused attention, with our keys and last block"
 
 
 class Printed(SureTransformer):
@@ -60,7 +61,7 @@ def measure(quick: bool) -> dict[str, float]:
     torch.manual_seed(0)
     mask = torch.ones(1, TILES, dtype=torch.bool)
     bags = Batch(torch.randn(1, TILES, FEATURES), mask, 100 * torch.rand(1, TILES, 2))
-    forms = {"histomark": SureTransformer, PRINTED: Printed, "dense mask, fused": Fused}
+    forms = {"histomark": SureTransformer, PRINTED: Printed, FUSED: Fused}
     networks = {name: form(FEATURES, 2, SureOptions()) for name, form in forms.items()}
     optimisers = {k: torch.optim.AdamW(n.parameters(), fused=True) for k, n in networks.items()}
     seconds = dict.fromkeys(forms, float("inf"))
@@ -77,15 +78,14 @@ def measure(quick: bool) -> dict[str, float]:
 
 def main() -> int:
     torch.set_num_threads(1)
-    print("| matmul precision | attention | seconds a step | times ours |\n|---|---|---|---|")
-    met = True
-    for quick in (False, True) if torch.cpu._is_avx512_bf16_supported() else (False,):
-        seconds, products = measure(quick), "medium" if quick else "highest"
-        for name, taken in seconds.items():
-            print(f"| {products} | {name} | {taken:.2f} | {taken / seconds['histomark']:.1f} |")
-        met &= seconds[PRINTED] >= MIN_SPEEDUP * seconds["histomark"]
-    print(f"\nTarget of {MIN_SPEEDUP:g}x the paper's form: {'met' if met else 'MISSED'}")
-    return 0 if met else 1
+    runs = {"highest": measure(quick=False), "medium": measure(quick=True)}
+    print("| attention |", " | ".join(f"precision `{name}`" for name in runs), "|\n|---|---|---|")
+    for form in ("histomark", PRINTED, FUSED):
+        cells = [
+            f"{run[form]:.2f} s ({run[form] / run['histomark']:.1f}×)" for run in runs.values()
+        ]
+        print(f"| {form} | {' | '.join(cells)} |")
+    return int(any(run[PRINTED] < MIN_SPEEDUP * run["histomark"] for run in runs.values()))
 
 
 if __name__ == "__main__":

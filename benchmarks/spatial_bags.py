@@ -85,7 +85,7 @@ def sampling_errors(path: Path) -> bool:
         errors = np.array([features[rows].mean(0) for rows in bags]) - features.mean(0)
         z[name] = np.abs(errors.mean(0) / errors.std(0) * DRAWS**0.5).max()
         variance[name] = errors.var(0).sum()
-        print(f"| {name} | {z[name]:.1f} | {variance[name]:.4f} |")
+        print(f"| `{name}` | {z[name]:,.1f} | {variance[name]:.4f} |")
     unbiased = max(z["weighted"], z["random"]) < 4
     return unbiased and z["equal"] > 4 and variance["weighted"] < variance["random"]
 
@@ -110,9 +110,8 @@ def main() -> int:
                     folds=2,
                     overwrite=True,
                 )
-                said = " ".join(f"`{key}={value}`" for key, value in changes.items()) or "none"
+                said = ", ".join(f"`{key}={value}`" for key, value in changes.items()) or "none"
                 print(f"| {signal} | {said} | {interval(run.metrics['auroc'])} |", flush=True)
-    print(f"\nThe paper's three claims about sampling: {'met' if met else 'MISSED'}")
     return 0 if met else 1
 
 
