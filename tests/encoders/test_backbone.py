@@ -32,7 +32,8 @@ def stand_in(row, folder):
     if row.loader != "timm":
         kind = transformers.Dinov2Model if row.loader == "AutoModel" else None
         kind = kind or getattr(transformers, row.loader)
-        model = kind(kind.config_class(**SMALL), **row.arguments).eval()
+        gated = {"use_swiglu_ffn": True} if row.name in ("midnight", "hibou-b") else {}
+        model = kind(kind.config_class(**SMALL, **gated), **row.arguments).eval()
         model.save_pretrained(folder)
         registers = getattr(model.config, "num_register_tokens", 0)
         return lambda pixels: model(pixels).last_hidden_state, 1 + registers
@@ -64,10 +65,15 @@ def test_every_row_loads_from_a_folder_and_pools_as_stated(name, tmp_path, monke
     parts = {"cls": tokens[:, 0], "mean": tokens[:, prefix:].mean(1)}
     expected = torch.cat([parts[part] for part in row.pooling.split("+")], dim=1)
 
-    backbone = load_backbone(EncoderSettings(name=name, weights=str(tmp_path)))
-    found = Encoder(backbone, torch.device("cpu"), torch.float32)(TILES.numpy())
+    def encode(precision):
+        backbone = load_backbone(EncoderSettings(name=name, weights=str(tmp_path)))
+        assert backbone.width == expected.shape[1]
+        return Encoder(backbone, torch.device("cpu"), precision)(TILES.numpy())
 
-    assert backbone.width == expected.shape[1]
+    if row.pooling != "mean" and torch.cpu._is_vnni_supported():
+        for precision in (torch.bfloat16, torch.int8):
+            assert torch.cosine_similarity(torch.tensor(encode(precision)), expected).min() > 0.999
+    found = encode(torch.float32)
     np.testing.assert_allclose(found, expected, rtol=1e-3, atol=1e-4 * float(expected.abs().max()))
 
 
