@@ -2,7 +2,7 @@
 
 import re
 import unicodedata
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -120,16 +120,14 @@ def _counts(drawn: Annotation, classes: Sequence[str], default: re.Pattern[str])
     return not names.isdisjoint(map(class_key, classes))
 
 
-def _unmerged(drawn: Annotation, limit: float, widest: float) -> Iterator[Annotation]:
+def _unmerged(drawn: Annotation, limit: float, widest: float) -> list[Annotation]:
     """Part the cells that one object holds, as after QuPath's merge or its import of a mask."""
     if drawn.geometry.geom_type == "MultiPolygon" and drawn.kind != "cell":
-        parts, corners = (
-            shapely.get_parts(drawn.geometry),
-            np.reshape(drawn.geometry.bounds, (2, 2)),
-        )
-        if np.ptp(corners, axis=0).max() > widest and shapely.area(parts).max() <= limit:
-            return (replace(drawn, geometry=part) for part in parts)
-    return iter([drawn])
+        left, top, right, bottom = drawn.geometry.bounds
+        parts = shapely.get_parts(drawn.geometry)
+        if max(right - left, bottom - top) > widest and shapely.area(parts).max() <= limit:
+            return [replace(drawn, geometry=part) for part in parts]
+    return [drawn]
 
 
 def _cell_objects(objects: list[Annotation], limit: float) -> list[Annotation]:

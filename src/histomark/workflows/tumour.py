@@ -1,6 +1,5 @@
 """`segmenter map`: draw the tumour that the tile classifier finds."""
 
-from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -26,8 +25,7 @@ from histomark.slides.pixel_size import check_assumed
 from histomark.slides.reader import open_slide
 from histomark.slides.sources import SlideSource
 from histomark.tiling.tumour_survey import TumourSurvey
-
-Paths = str | Path | Iterable[str | Path]
+from histomark.workflows.segmenter_inputs import Paths
 
 
 def tumour_map(
