@@ -5,7 +5,6 @@ Times are CPU seconds, summed over threads.
 """
 
 import json
-import resource
 import subprocess
 import sys
 import tempfile
@@ -64,7 +63,8 @@ def whole_run(slide: Path) -> dict:
     histomark.score(slide.with_name("small.svs"), slide.with_name("warm"), overwrite=True)
     out = slide.with_suffix("")
     scores, seconds = timed(histomark.score, slide, out)
-    peak_gb = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9
+    # getrusage would give the peak of the process that started this one, if that is higher.
+    peak_gb = int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) * 1024 / 1e9
     table = read_cells(out / "cells" / f"{slide.stem}.parquet", COLUMNS)
     _, scoring_s = timed(score_cells, table, Areas(1, 1), Scoring())
     megabytes = (out / f"{slide.stem}.geojson").stat().st_size / 1e6

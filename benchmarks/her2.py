@@ -14,16 +14,16 @@ import numpy as np
 import pandas as pd
 from scipy.optimize import linear_sum_assignment
 from scipy.spatial.distance import cdist
-from scipy.stats import chi2_contingency
 from skimage.measure import regionprops
 from skimage.segmentation import find_boundaries
-from sklearn.metrics import roc_auc_score
 
 import histomark
 from histomark.cytology.stains import Stains
 from histomark.cytology.table import read_cells
 from histomark.cytology.untrained import UntrainedFinder
+from histomark.ihc.category import CATEGORIES
 
+MISSED, NO_CATEGORY = " (missed)", "none ({} tumour cells)"
 VISIBLY_STAINED = 3
 MEMBRANE_MPP = 0.25  # the patches state none; this makes their nuclei 6 to 9 um across
 
@@ -45,48 +45,46 @@ def centres(labels):
     return np.array([region.centroid[::-1] for region in regionprops(labels.astype(int))]) + 0.5
 
 
-def centre_f1(pairs) -> float:
-    counts = np.array([(len(matched(a, b)[0]), len(a) + len(b)) for a, b in pairs]).sum(axis=0)
-    return 2 * counts[0] / counts[1]
+def centre_f1(name: str, pairs, target: float):
+    counts = np.array([(len(matched(a, b)[0]), len(a) + len(b)) for a, b in pairs])
+    f1 = 2 * counts[:, 0].sum() / counts[:, 1].sum()
+    return f"{name} ({len(counts)} images)", f1, target
 
 
-def nuclei(data: Path, work: Path):
+def monuseg(data: Path, work: Path):
     folder = data / "monuseg/breast"
-    f1 = centre_f1(
+    pairs = (
         (found, 0.25 * centres(cv2.imread(str(folder / f"instances/{name}.png"), -1)))
         for name, found in tables(folder / "images", work / "monuseg", "he", 0.25)
     )
-    yield "centre F1, MoNuSeg breast", f"{f1:.3f}", "0.82", f1 >= 0.82
+    return centre_f1("centre F1 within 4 µm, MoNuSeg breast", pairs, 0.82)
 
-    def ki67(name):
+
+def ki67(data: Path, work: Path):
+    def marked(name):
         groups = json.loads((data / f"ki67/nuclei/{name}.json").read_text()).values()
         return 0.12 * np.array([np.mean(outline, axis=0) for group in groups for outline in group])
 
     found = tables(data / "ki67/images", work / "ki67", "ihc", 0.12)
-    f1 = centre_f1((table, ki67(name)) for name, table in found)
-    yield "centre F1, Ki-67", f"{f1:.3f}", "0.75", f1 >= 0.75
+    return centre_f1("centre F1, Ki-67", ((table, marked(name)) for name, table in found), 0.75)
 
-    right, tumour, areas, counts = [], [], [], []
+
+def nucls(data: Path, work: Path):
+    right = []
     for name, table in tables(data / "nucls/images", work / "nucls", "he", 0.25):
         labels = np.load(data / f"nucls/labels/{name}.npz")
         regions = regionprops(labels["inst_map"].astype(int), labels["type_map"])
         truth = np.array([region.intensity_mean > 1.5 for region in regions])
         ours, theirs = matched(table, 0.25 * centres(labels["inst_map"]))
         right += list((table["cell_class"].to_numpy()[ours] == "tumour") == truth[theirs])
-        tumour += list(truth)
-        counts.append(np.bincount(truth, minlength=2))
-        areas += [region.area for region in regions]
-    yield f"tumour or not, {len(right)} NuCLS nuclei", f"{np.mean(right):.3f}", "", True
-    auroc = roc_auc_score(tumour, areas)
-    yield "AUROC of the annotated nuclear area for that label", f"{auroc:.3f}", "", True
-    alike = chi2_contingency(counts).pvalue
-    yield "p that every tile has the same share of that label", f"{alike:.2f}", "", True
+    return f"tumour or not, {len(right)} NuCLS nuclei", np.mean(right), None
 
 
 def membranes(data: Path):
     """Dice of the band round found cells with the annotated stained membrane."""
     both = sizes = 0
-    for path in sorted((data / "her2-membranes/images").iterdir()):
+    paths = sorted((data / "her2-membranes/images").iterdir())
+    for path in paths:
         pixels = cv2.cvtColor(cv2.imread(str(path)), cv2.COLOR_BGR2RGB)
         truth = cv2.imread(str(data / "her2-membranes/masks" / path.name), 0) > 127
         small = cv2.resize(
@@ -96,38 +94,54 @@ def membranes(data: Path):
         cells = cv2.resize(cells, truth.shape[::-1], interpolation=cv2.INTER_NEAREST)
         band = cv2.dilate(find_boundaries(cells).astype(np.uint8), np.ones((5, 5))) > 0
         both, sizes = both + (band & truth).sum(), sizes + band.sum() + truth.sum()
-    yield "Dice of the membrane band", f"{2 * both / sizes:.3f}", "", True
+    patches = f"{len(paths)} patches, {MEMBRANE_MPP} µm assumed"
+    name = f"Dice of all cells' membrane bands with stained membrane ({patches})"
+    return name, 2 * both / sizes, None
+
+
+def scored_row(images: str, table: pd.DataFrame, allowed: dict[int, list[str]]) -> tuple[str, bool]:
+    """One row for these images, and whether each has a category that its score allows."""
+    given = ", ".join(CATEGORIES[score] for score in table["ihc_score"].unique())
+    counts = table["tumour_cells"].fillna(0).astype(int)
+    found = table["her2_category"].fillna(counts.map(NO_CATEGORY.format))
+    pairs = zip(table["ihc_score"], found, strict=True)
+    met = all(category in allowed.get(score, [category]) for score, category in pairs)
+    medians = ", ".join(f"{median:.1f}" for median in table["membrane_od_median"])
+    return f"| {images} | {given} | {', '.join(found)}{'' if met else MISSED} | {medians} |", met
 
 
 def scores(data: Path, work: Path):
-    labels = pd.read_csv(data / "her2-cores/labels.csv")
     cores = histomark.score(data / "her2-cores/images", work / "cores", assume_mpp=0.3)
-    cores = cores.merge(labels).sort_values(["ihc_score", "membrane_od_median"])
+    cores = cores.merge(pd.read_csv(data / "her2-cores/labels.csv"))
+    cores = cores.sort_values("membrane_od_median")
+    for (score, status), alike in cores.groupby(["ihc_score", "her2_status"]):
+        names = ", ".join(alike["slide"].str.removeprefix("core_"))
+        note = " (nearly unstained)" if (score, status) == (2, 0) else ""
+        images = f"core{'s' * (len(alike) > 1)} {names}{note}"
+        yield scored_row(images, alike, {0: ["0"], 3: ["3+"]})
     photos = histomark.score(data / "her2-photos", work / "photos", assume_mpp=0.4)
     photos["ihc_score"] = photos["slide"].str[-1].astype(int)
-    for table, targets in ((cores, {0: ["0"], 3: ["3+"]}), (photos, {0: ["0", "1+"], 3: ["3+"]})):
-        for row in table.itertuples():
-            allowed = targets.get(row.ihc_score, [])
-            median = f"median {row.membrane_od_median:.1f} in {row.tumour_cells} cells"
-            found = f"{row.her2_category or 'no category'}; {median}"
-            met = not allowed or row.her2_category in allowed
-            yield f"{row.slide}, scored {row.ihc_score}", found, " or ".join(allowed), met
-    stained = cores["membrane_od_median"][cores["her2_status"] == 1].nlargest(VISIBLY_STAINED).min()
-    others = cores["membrane_od_median"][cores["ihc_score"] <= 1].max()
-    found = f"{stained:.1f} against {others:.1f}"
-    yield "palest stained core against the densest 0 or 1+", found, "higher", stained > others
+    yield scored_row("photographs", photos, {0: ["0", "1+"], 3: ["3+"]})
+
+    medians = cores["membrane_od_median"]
+    stained = medians[cores["her2_status"] == 1].nlargest(VISIBLY_STAINED).min()
+    if not stained > medians[cores["ihc_score"] <= 1].max():
+        yield f"\nEach stained core must be denser than every 0 and 1+ core{MISSED}.", False
 
 
 def main() -> int:
     data = Path(os.environ["HISTOMARK_DATA"])
-    missed = 0
-    print("| measure | found | target |\n|---|---|---|")
     with tempfile.TemporaryDirectory() as folder:
-        for part in (nuclei(data, Path(folder)), membranes(data), scores(data, Path(folder))):
-            for name, found, target, met in part:
-                print(f"| {name} | {found} | {target}{'' if met else ' (missed)'} |", flush=True)
-                missed += not met
-    return int(missed > 0)
+        work = Path(folder)
+        figures = [monuseg(data, work), ki67(data, work), nucls(data, work), membranes(data)]
+        rows, scored = zip(*scores(data, work), strict=True)
+    met = [target is None or found >= target for _, found, target in figures]
+    print("| measure | found | target |\n|---|---|---|")
+    for (name, found, target), good in zip(figures, met, strict=True):
+        print(f"| {name} | {found:.3f} | {target or ''}{'' if good else MISSED} |")
+    print("\n| image | pathologists | category | median membrane density |\n|---|---|---|---|")
+    print(*rows, sep="\n")
+    return int(not all([*met, *scored]))
 
 
 if __name__ == "__main__":

@@ -1,8 +1,6 @@
 """U-Nets that are trained here, against the untrained route, on images that they did not see.
 
-Run `python -m benchmarks.segmenter [real|drawn] [FOLDER]`. `real` needs HISTOMARK_DATA and takes
-about 6 CPU minutes; `drawn` takes under 2. Networks that FOLDER already holds are used again.
-It exits with 1 if a target is missed.
+`python -m benchmarks.segmenter` needs HISTOMARK_DATA, and takes about 8 CPU minutes.
 """
 
 import os
@@ -10,78 +8,83 @@ import sys
 import tempfile
 from pathlib import Path
 
+import pandas as pd
+
 import histomark
-from histomark.reports.page import interval
-from histomark.segmenters.agreement import MEASURES
+from histomark.reports.page import interval, number
 from histomark.synthetic.annotated import write_annotated
 
 REAL = {"backbone": "resnet18", "depth": 4, "patch_px": 96, "steps": 100, "epochs": 12}
 REAL |= {"decay_every": 3, "validation_share": 0.2}
 DRAWN = {"backbone": "resnet18", "depth": 3, "patch_px": 64, "batch": 4, "steps": 50, "epochs": 4}
 DRAWN |= {"decay_every": 2}
-DRAWN_TARGETS = {"dice": (0.9, 1), "centre_f1": (0.9, 1), "density_pearson": (0.98, 1)}
-DRAWN_TARGETS |= {"surface_distance_um": (0, 0.5)}
+DRAWINGS = 6  # for training, and as many for the test
+# By task and measure: the row's title, its digits, and the range that meets the target.
+DRAWN_ROWS = {
+    "epithelium": {"dice": ("epithelium Dice", 3, 0.9, 1)},
+    "cells": {
+        "centre_f1": ("cell centre F1", 3, 0.9, 1),
+        "surface_distance_um": ("membrane surface distance, µm", 2, 0, 0.5),
+        "density_pearson": ("membrane density, Pearson", 3, 0.98, 1),
+    },
+    "lymphocytes": {"centre_f1": ("lymphocyte centre F1", 3, 0.9, 1)},
+}
+SIDES = ("segmenter", "untrained", "gain")
 
 
-def trained(run: Path, slides: object, annotations: object, **options: object) -> Path:
-    if not (run / "model").exists():
-        histomark.segmenter_train(slides, annotations, run, **options)
-    return run
-
-
-def print_row(images: str, metrics: dict, name: str) -> None:
-    figures = [interval(metrics[side][name]) for side in ("segmenter", "untrained", "gain")]
-    title = MEASURES[metrics["task"]][name].title
-    print(f"| {images} | {title} | {' | '.join(figures)} |", flush=True)
-
-
-def real(folder: Path) -> bool:
+def real(folder: Path):
     """Train on MoNuSeg's other organs and NuCLS, and test on MoNuSeg's breast images."""
-    data = Path(os.environ["HISTOMARK_DATA"])
-    run = trained(
-        folder / "real",
+    data, run, out = Path(os.environ["HISTOMARK_DATA"]), folder / "real", folder / "real-test"
+    histomark.segmenter_train(
         [data / "monuseg/other/images", data / "nucls/images"],
         [data / "monuseg/other/masks", data / "nucls/labels"],
+        run,
         task="cells",
         assume_mpp=0.25,
         settings=REAL,
     )
     breast = data / "monuseg/breast/images", data / "monuseg/breast/instances"
-    metrics = histomark.segmenter_test(
-        *breast, folder / "real-test", segmenters=run, assume_mpp=0.25, overwrite=True
-    )
-    for name in ("centre_f1", "nucleus_dice"):
-        print_row("MoNuSeg breast", metrics, name)
-    return metrics["gain"]["centre_f1"]["value"] > 0
+    metrics = histomark.segmenter_test(*breast, out, segmenters=run, assume_mpp=0.25)
+    fields = pd.read_csv(out / "fields.csv").query("rater == 'segmenter'")
+    nuclei = (fields["matched"] + fields["missed"]).sum()
+    images = f"MoNuSeg breast ({metrics['slides']} images, {nuclei:,.0f} nuclei)"
+    better = metrics["gain"]["centre_f1"]["value"] > 0
+    yield images, "centre F1", [interval(metrics[side]["centre_f1"]) for side in SIDES], better
+    yield images, "nucleus Dice", [interval(metrics[side]["nucleus_dice"]) for side in SIDES], True
 
 
-def drawn(folder: Path) -> bool:
+def drawn(folder: Path):
     """Train all three networks on drawn HER2 tissue, and test their cascade on new drawings."""
-    for seed in range(12):
-        write_annotated(folder / ("train" if seed < 6 else "test"), f"drawn-{seed}", seed=seed)
+    for seed in range(2 * DRAWINGS):
+        part = "train" if seed < DRAWINGS else "test"
+        write_annotated(folder / part, f"drawn-{seed}", seed=seed)
     train, test = (
         [folder / part / "slides", folder / part / "annotations"] for part in ("train", "test")
     )
-    runs = [trained(folder / task, *train, task=task, settings=DRAWN) for task in MEASURES]
-    met = True
-    for task in MEASURES:
-        metrics = histomark.segmenter_test(
-            *test, folder / f"{task}-test", segmenters=runs, task=task, overwrite=True
-        )
-        for name in (name for name in MEASURES[task] if name in DRAWN_TARGETS):
-            print_row(f"synthetic, {task}", metrics, name)
-            low, high = DRAWN_TARGETS[name]
-            met &= low <= metrics["segmenter"][name]["value"] <= high
-    return met
+    runs = [folder / task for task in DRAWN_ROWS]
+    for run in runs:
+        histomark.segmenter_train(*train, run, task=run.name, settings=DRAWN)
+    for task, rows in DRAWN_ROWS.items():
+        out = folder / f"{task}-test"
+        metrics = histomark.segmenter_test(*test, out, segmenters=runs, task=task)
+        images = f"synthetic HER2 ({metrics['slides']} images)"
+        for name, (title, digits, low, high) in rows.items():
+            values = [round(metrics[side][name]["value"], 9) for side in SIDES]
+            # Adding zero turns a rounded -0 into 0.
+            figures = [number(round(value, digits) + 0.0, digits) for value in values]
+            yield images, title, figures, low <= values[0] <= high
 
 
 def main() -> int:
-    parts = {"real": real, "drawn": drawn}
-    chosen = [parts[sys.argv[1]]] if sys.argv[1:] else parts.values()
+    with tempfile.TemporaryDirectory() as folder:
+        rows = [*real(Path(folder)), *drawn(Path(folder))]
     print("| images | measure | U-Net | untrained | difference |\n|---|---|---|---|---|")
-    with tempfile.TemporaryDirectory() as scratch:
-        folder = Path(sys.argv[2] if sys.argv[2:] else scratch)
-        return int(False in [part(folder) for part in chosen])
+    above = None
+    for images, title, figures, met in rows:
+        shown = " | ".join(figures).replace("-", "−") + ("" if met else " (missed)")
+        print(f"| {'the same' if images == above else images} | {title} | {shown} |")
+        above = images
+    return int(not all(met for *_, met in rows))
 
 
 if __name__ == "__main__":

@@ -4,9 +4,8 @@ import sys
 import tempfile
 from pathlib import Path
 
-import histomark.workflows.tumour as tumour
+import histomark
 from histomark.reports.page import interval
-from histomark.runtime.files import read_json
 from histomark.synthetic.tumour import draw_tumour_slide
 
 MIN_AUROC = 0.95
@@ -21,10 +20,9 @@ def measure(folder: Path) -> dict:
         for seed in seeds:
             slide = folder / part / f"{seed}.svs"
             draw_tumour_slide(slide, outlines / f"{seed}.geojson", seed=seed)
-    classifier, out = folder / "classifier", folder / "out"
-    tumour.train_tumour(folder / "train", outlines, classifier, settings=SETTINGS)
-    tumour.evaluate_tumour(classifier, folder / "test", outlines, out)
-    return read_json(out / "metrics.json")
+    run = folder / "classifier"
+    histomark.segmenter_train(folder / "train", outlines, run, task="tumour", settings=SETTINGS)
+    return histomark.segmenter_test(folder / "test", outlines, folder / "out", segmenters=run)
 
 
 def main() -> int:
