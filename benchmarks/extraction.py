@@ -6,7 +6,7 @@ small slide has warmed it up. It exits with 1 if a target is missed.
 """
 
 import json
-import resource
+import re
 import subprocess
 import sys
 import tempfile
@@ -43,7 +43,8 @@ def time_one(tool: str, slide: str, *options: str) -> None:
     start = time.perf_counter()
     tiles = run(Path(slide), *options)
     rate = tiles / (time.perf_counter() - start)
-    peak_gb = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6
+    # getrusage would give the parent's peak, where that is the higher.
+    peak_gb = int(re.findall(r"VmHWM:\s+(\d+)", Path("/proc/self/status").read_text())[0]) * 1024e-9
     print(json.dumps({"tiles": tiles, "tiles_per_s": rate, "peak_gb": peak_gb}))
 
 
