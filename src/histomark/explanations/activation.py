@@ -15,7 +15,9 @@ from histomark.explanations.slide_bags import outputs, standard
 from histomark.mil.bags import Bag
 from histomark.mil.network import Network
 from histomark.runtime.errors import InputError
+from histomark.runtime.progress import heartbeat
 from histomark.slides.backend import Pixels
+from histomark.training.devices import mixed_precision, pick_precision
 
 NOISE = 0.1 * 255
 SEED = 0
@@ -63,15 +65,18 @@ def activation_maps(
 
 def _gradients(backbone: Backbone, terms: Terms, tiles: Tensor) -> tuple[Tensor, Tensor]:
     """The last layer (n, places, C) through which places reach the feature, and its gradient."""
+    heartbeat()
+    device = backbone.mean.device
     with torch.enable_grad():
-        layer, features = _encode(backbone, tiles.to(backbone.mean.device))
+        with mixed_precision(device, enabled=pick_precision(backbone, device) != torch.float32):
+            layer, features = _encode(backbone, tiles.to(device))
         margins = []
         for network, weights in terms:
             alone = standard(network, features[:, None].clone())
             margins.append(outputs(network, Bag(alone, torch.zeros(len(tiles), 1, 2))) @ weights)
         (gradient,) = torch.autograd.grad(torch.stack(margins).sum(), layer)
     places = slice(backbone.prefix_tokens, None)
-    return layer.detach()[:, places].cpu(), gradient[:, places].cpu()
+    return layer.detach()[:, places].float().cpu(), gradient[:, places].float().cpu()
 
 
 def _encode(backbone: Backbone, tiles: Tensor) -> tuple[Tensor, Tensor]:

@@ -8,9 +8,12 @@ import cv2
 import matplotlib as mpl
 import numpy as np
 import pandas as pd
+from matplotlib.axes import Axes
+from matplotlib.cbook import boxplot_stats
 from matplotlib.colors import to_rgb
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
+from numpy.typing import NDArray
 
 from histomark.cytology.table import Cells
 from histomark.explanations.cell_summaries import EPITHELIUM
@@ -55,17 +58,7 @@ def box_plots(
             if len(values) <= _MOST_DOTS:
                 jitter = rng.uniform(-0.2, 0.2, len(values))
                 axes.plot(group + jitter, values, ".", color=COLOURS[group], ms=4, alpha=0.6, mew=0)
-            axes.boxplot(
-                values,
-                positions=[group],
-                widths=0.6,
-                showfliers=False,
-                showcaps=False,
-                manage_ticks=False,
-                boxprops={"color": COLOURS[group]},
-                whiskerprops={"color": COLOURS[group]},
-                medianprops={"color": "black"},
-            )
+            _box(axes, values, group)
         axes.set_xlim(-0.55, 1.55)
         axes.set_xticks([0, 1], [name if len(name) < 12 else f"{name[:10]}…" for name in groups])
         axes.yaxis.set_major_locator(MaxNLocator(3))
@@ -77,6 +70,16 @@ def box_plots(
         axes.text(0.4, 1.16, title, va="bottom", **centred)
         axes.text(0.4, 1.04, remark, weight="bold" if measure in marked else None, **centred)
     return figure
+
+
+def _box(axes: Axes, values: NDArray[np.float64], group: int) -> None:
+    """Box and whiskers as one line. `Axes.boxplot` makes five, which is slow for ninety panels."""
+    (stats,) = boxplot_stats(values)
+    low, first, third, high = (stats[key] for key in ("whislo", "q1", "q3", "whishi"))
+    across = group + 0.3 * np.array([0, 0, -1, -1, 0, 0, 0, 1, 1, 0])
+    up = [low, first, first, third, third, high, third, third, first, first]
+    axes.plot(across, up, color=COLOURS[group], lw=1)
+    axes.plot([group - 0.3, group + 0.3], [stats["med"]] * 2, color="black", lw=1)
 
 
 @styled
