@@ -4,6 +4,11 @@ import h5py
 import numpy as np
 import pandas as pd
 
+from histomark.runtime.outputs import claim
+from histomark.runtime.runner import SlideStatus
+from histomark.runtime.spread import Spread
+from histomark.workflows.explained_cohort import ExplainedCohort
+
 SIDE = 256
 
 
@@ -37,3 +42,18 @@ def write_planted(folder, patients=32, tiles=48, width=12, seed=0):
             rows.append({"patient": patient, "slide": slide} | outcomes)
     pd.DataFrame(rows).to_csv(folder / "cohort.csv", index=False)
     return planted
+
+
+class Explained(list):
+    """The slides as `explain` and `morphology` get them. `causes` says why others failed."""
+
+    def __init__(self, run, slides, out, **options):
+        cohort = ExplainedCohort(run, slides, out, **options)
+        self.explainer, self.load = cohort.explainer, cohort.explainer.load
+        status = cohort.process(self, Spread(), lambda: claim(out, "test", {}), lambda _: None)
+        failed = status[status["status"] != "ok"]
+        self.causes = dict(zip(failed["slide"], failed["message"], strict=True))
+
+    def __call__(self, case):
+        self.append(self.explainer(case))
+        return SlideStatus(case.name, "ok")

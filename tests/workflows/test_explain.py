@@ -5,6 +5,8 @@ import os
 import re
 import shutil
 import zlib
+from functools import partial
+from pathlib import Path
 from xml.etree import ElementTree
 
 import h5py
@@ -21,8 +23,9 @@ import histomark
 from histomark.encoders.backbone import load_backbone
 from histomark.recipes.settings import EncoderSettings
 from histomark.synthetic.tissue import draw_he
-from histomark.workflows.explained_slides import ExplainedSlides
-from tests.explanations.planted import write_planted
+from tests.explanations.planted import Explained, write_planted
+from tests.runtime.conftest import fault  # noqa: F401
+from tests.runtime.processes import contents
 from tests.support import save_timm_model
 
 MPP, TILE_UM = 0.47, 32
@@ -165,8 +168,8 @@ def test_a_new_slide_under_a_training_slide_s_name_is_read_afresh(marked, tiny_e
     )
     with pytest.raises(histomark.InputError, match="which this run would replace"):
         histomark.explain(marked / "run", tmp_path / "s00.tif", tmp_path / "own", **options)
-    (slide,) = ExplainedSlides(marked / "run", tmp_path / "s00.tif", tmp_path / "out", **options)
-    assert slide.located.file == tmp_path / "out/features/s00.h5"
+    (slide,) = Explained(marked / "run", tmp_path / "s00.tif", tmp_path / "out", **options)
+    assert (tmp_path / "out/features/s00.h5").exists()
     assert set(np.argsort(-slide.evidence)[:3]) == {5, 6, 7}
     assert "The run gave this patient" in slide.notes[0]
 
@@ -174,8 +177,8 @@ def test_a_new_slide_under_a_training_slide_s_name_is_read_afresh(marked, tiny_e
 def test_activation_maps_get_the_pixels_that_gave_the_features(marked, tiny_encoder, tmp_path):
     settings = {"tiles.size_um": TILE_UM, "tiles.stain": "macenko", "encoder.precision": "float32"}
     run = train(marked, tmp_path / "run", "linear", tiny_encoder, settings).folder
-    (slide,) = ExplainedSlides(run, marked / "slides/s00.tif", tmp_path / "out")
-    assert slide.located.file == run / "features/s00.h5"
+    (slide,) = Explained(run, marked / "slides/s00.tif", tmp_path / "out")
+    assert not (tmp_path / "out/features").exists()
     chosen = slide.located.tiles
     with slide.open() as opened:
         scanned = opened.read(*chosen.coords[5], chosen.side, chosen.side, (32, 32))[None]
@@ -184,8 +187,9 @@ def test_activation_maps_get_the_pixels_that_gave_the_features(marked, tiny_enco
     stored = slide.bags.first.tiles[5]
     assert (seen - stored).abs().max() < 1e-4 < (raw - stored).abs().max()
 
-    with pytest.raises(histomark.InputError, match="is the run"):
-        histomark.explain(run, marked / "slides", run, overwrite=True)
+    for given in (run, run / "model"):
+        with pytest.raises(histomark.InputError, match="is the run"):
+            histomark.explain(given, marked / "slides", run, overwrite=True)
 
 
 def test_a_second_run_skips_and_a_bad_slide_stops_nothing(marked, tiny_encoder, tmp_path):
@@ -209,6 +213,44 @@ def test_a_second_run_skips_and_a_bad_slide_stops_nothing(marked, tiny_encoder, 
         histomark.explain(marked / "run", slides, out, **options)
 
 
+def test_a_crash_spares_the_patient_s_other_slide_and_shards_then_end_like_a_plain_run(
+    marked,
+    tiny_encoder,
+    tmp_path,
+    monkeypatch,
+    fault,  # noqa: F811
+):
+    slides, table = tmp_path / "slides", tmp_path / "new.csv"
+    for seed, name in enumerate(("s01", "s02", "s05"), 50):
+        write_marked(slides / f"new-{name}.tif", round(4 * SIDE) + 1, centres(seed % 16), seed)
+    table.write_text("patient,slide\na,new-s01\nb,new-s02\nb,new-s05\n")
+    options = {"table": table, "weights": tiny_encoder, "maps": 1}
+    run = partial(histomark.explain, marked / "run", slides, **options)
+
+    fault("open", "new-s05.tif", "crash")
+    monkeypatch.syspath_prepend(Path(__file__).parents[1] / "runtime/faults")
+    status = run(tmp_path / "out", workers=1)
+    assert status["status"].tolist() == ["ok", "ok", "failed"]
+    assert "lacks 'new-s05'" in status["message"][1]
+    assert "segmentation fault" in status["message"][2]
+
+    shards = [run(tmp_path / "out", shard=f"{i}/5") for i in range(1, 6)]
+    assert max(map(len, shards)) == 1
+    skipped = pd.concat(filter(len, shards)).set_index("slide")["skipped"]
+    assert skipped.to_dict() == {"new-s01": True, "new-s02": False, "new-s05": False}
+    run(tmp_path / "plain")
+    assert contents(tmp_path / "out") == contents(tmp_path / "plain")
+
+
+def test_a_training_slide_keeps_the_pixel_size_that_its_table_gave(marked, tiny_encoder, tmp_path):
+    pd.read_csv(marked / "cohort.csv").assign(mpp=0.7).to_csv(tmp_path / "cohort.csv", index=False)
+    (tmp_path / "slides").symlink_to(marked / "slides")
+    result = train(tmp_path, tmp_path / "run", "linear", tiny_encoder, {"tiles.size_um": TILE_UM})
+    (slide,) = Explained(result.folder, marked / "slides/s01.tif", tmp_path / "out")
+    assert (slide.located.mpp, slide.notes) == (0.7, [])
+    assert slide.score == pytest.approx(result.predictions["probability"][1], abs=1e-6)
+
+
 def test_a_fine_tuned_model_is_explained_through_its_own_encoder(marked, tmp_path):
     narrow = {"channels": (8, 8, 8, 8), "layers": (1, 1, 1, 1), "zero_init_last": False}
     encoder = save_timm_model(tmp_path / "encoder", "resnet34", **narrow)
@@ -229,6 +271,18 @@ def test_a_fine_tuned_model_is_explained_through_its_own_encoder(marked, tmp_pat
         areas.append(roc_auc_score(tiles["tile"].isin([n, n + 3, n + 6]), tiles["evidence"]))
         assert pd.read_csv(out / f"pages/s{n:02}/figures/activation.csv")["cam"].any()
     assert np.mean(areas) >= 0.9
+
+    renamed = shutil.copy(files[0], tmp_path / "renamed.tif")
+    (slide,) = Explained(result.folder, renamed, tmp_path / "renamed", weights=encoder)
+    assert slide.score == pytest.approx(stored[1], abs=1e-5)
+
+    files += [marked / f"slides/s{n:02}.tif" for n in (0, 2, 4)]
+    found = histomark.morphology(result.folder, files, tmp_path / "m", weights=encoder, clusters=0)
+    assert found.patients["group"].tolist() == [*["no", "yes"] * 3, "yes"]
+    for n in (1, 3, 5, 7):
+        tiles = pd.read_csv(out / f"pages/s{n:02}/figures/heatmap.csv").nlargest(4, "evidence")
+        measured = pd.read_csv(found.folder / f"tiles/s{n:02}.csv")
+        np.testing.assert_allclose(measured[["x", "y"]], tiles.sort_index()[["x", "y"]])
 
 
 def test_another_tool_s_features_are_placed_on_their_slide(tmp_path):

@@ -1,5 +1,5 @@
 import shutil
-import sys
+from functools import partial
 from unittest.mock import Mock
 
 import numpy as np
@@ -12,7 +12,8 @@ from histomark.cli.morphology import app
 from histomark.runtime.errors import InputError
 from histomark.synthetic.pyramid import write_slide
 from histomark.synthetic.tissue import GLASS, draw_he
-from histomark.workflows.explained_slides import ExplainedSlides
+from tests.explanations.planted import Explained
+from tests.runtime.processes import contents
 
 PATIENTS = 12
 
@@ -51,7 +52,7 @@ def result(study):
 @pytest.fixture
 def again(study, result, tmp_path, monkeypatch):
     """Runs on a copy of the first results, and draws no report."""
-    monkeypatch.setattr(sys.modules["histomark.workflows.morphology"], "write_report", Mock())
+    monkeypatch.setattr("histomark.workflows.morphology_cohort.write_report", Mock())
     out = shutil.copytree(result.folder, tmp_path / "out")
 
     def rerun(run=study / "run", **options):
@@ -69,7 +70,7 @@ def test_planted_larger_nuclei_are_found(result):
 
 
 def test_the_tiles_have_the_most_evidence_and_overlaps_count_no_cell_twice(study, result):
-    slide = next(iter(ExplainedSlides(study / "run", study / "slides", study / "scratch")))
+    slide = next(iter(Explained(study / "run", study / "slides", study / "scratch")))
     tiles = pd.read_csv(result.folder / "tiles" / f"{slide.name}.csv")
     top = np.sort(np.argsort(-slide.evidence)[: int(np.ceil(0.4 * len(slide.evidence)))])
     assert tiles[["x", "y"]].to_numpy().tolist() == slide.located.tiles.coords[top].tolist()
@@ -90,7 +91,10 @@ def test_the_report_stands_alone_and_each_figure_has_its_numbers(result):
 def test_labels_change_no_measurement(study, result, again, tmp_path):
     table = pd.read_csv(study / "cohort.csv").assign(atypia=["yes"] * 6 + ["no"] * 5 + [""])
     table.to_csv(tmp_path / "other.csv", index=False)
+    for record in tmp_path.glob("out/records/p0[0-3].json"):
+        record.unlink()
     other = again(table=tmp_path / "other.csv")
+    assert other.status["skipped"].tolist() == [False] * 4 + [True] * 8
     assert other.patients["group"].fillna("").tolist() == table["atypia"].tolist()
     assert other.patients.drop(columns="group").equals(result.patients.drop(columns="group"))
     assert not other.tests["differs"].any()
@@ -148,15 +152,33 @@ def test_a_measured_target_is_split_at_its_median_and_tiles_may_hold_no_cell(
 def test_the_command_reports_a_broken_slide_and_keeps_the_rest(study, again, tmp_path):
     (tmp_path / "broken.svs").write_bytes(b"not a slide")
     inputs = [study / "run", study / "slides" / "p00.svs", tmp_path / "broken.svs"]
-    done = CliRunner().invoke(app, [*map(str, inputs), "-o", str(tmp_path / "new")])
+    done = CliRunner().invoke(
+        app, [*map(str, inputs), "-o", str(tmp_path / "new"), "--workers", "0"]
+    )
     assert done.exit_code == 1
     assert "1 ok, 1 failed" in done.output
-    assert "Nothing was tested" in done.output
+    assert "Nothing was tested between atypia 'no' (1 patient) and" in done.output
+
+
+def test_shards_and_a_worker_end_with_a_plain_run_s_files(study, result, tmp_path):
+    out = tmp_path / "out"
+    run = partial(histomark.morphology, study / "run", study / "slides", out, share=0.4)
+    first = run(shard="2/2", workers=1)
+    assert first.status["status"].tolist() == ["ok"] * 4
+    assert first.tests.empty
+    assert not (out / "report.html").exists()
+    assert run(shard="1/2").tests.equals(result.tests)
+    assert contents(out) == contents(result.folder)
 
 
 @pytest.mark.parametrize(
     ("options", "message"),
-    [({"tiles": "attention"}, "no attention"), ({"by": "site"}, "--by"), ({"clusters": 1}, "2 to")],
+    [
+        ({"tiles": "attention"}, "no attention"),
+        ({"stall_s": 0}, "--stall-s"),
+        ({"by": "site"}, "--by"),
+        ({"clusters": 1}, "2 to"),
+    ],
 )
 def test_a_wrong_option_loses_no_result(again, tmp_path, options, message):
     with pytest.raises(InputError, match=message):

@@ -45,6 +45,10 @@ def explain(
     assume_mpp: o.AssumeMpp = None,
     regions: o.Regions = None,
     device: o.Device = "auto",
+    workers: o.Workers = 1,
+    scheduler: o.Scheduler = None,
+    shard: o.Shard = None,
+    stall_s: o.StallS = o.STALL_S,
     overwrite: o.Overwrite = False,
 ) -> None:
     """Map the evidence for and against a prediction, and test that it is faithful."""

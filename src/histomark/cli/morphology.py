@@ -72,6 +72,10 @@ def morphology(
     regions: o.Regions = None,
     seed: o.Seed = 0,
     device: o.Device = "auto",
+    workers: o.Workers = 1,
+    scheduler: o.Scheduler = None,
+    shard: o.Shard = None,
+    stall_s: o.StallS = o.STALL_S,
     overwrite: o.Overwrite = False,
 ) -> None:
     """Compare texture, cell shape and lymphocytes in the tiles that a model relies on."""

@@ -14,17 +14,22 @@ from histomark.mil.bags import BATCH_TILES, Bag, Rows, chunks
 from histomark.mil.model import Model
 from histomark.mil.network import Network
 from histomark.mil.sampling import Sampler, WeightedSampler, make_sampler
+from histomark.runtime.progress import heartbeat
 
 
 @dataclass(frozen=True)
-class _OneSlide:
+class OneSlide:
+    """One slide's features, as a source of bags."""
+
     bag: Bag
 
     @property
     def sizes(self) -> list[int]:
+        """The number of its tiles."""
         return [len(self.bag)]
 
     def read(self, slide: int, rows: Rows | None = None) -> Bag:
+        """These tiles, or all."""
         return self.bag.take(rows)
 
 
@@ -49,6 +54,7 @@ class SlideBags:
         objective, cover = self.model.target.objective, self._sampler.cover(0)
 
         def score(network: Network) -> Tensor:
+            heartbeat()
             groups = chunks(map(self.of[network].take, cover))
             return torch.cat([objective.scores(network(group)).cpu() for group in groups]).mean(0)
 
@@ -70,6 +76,7 @@ class SlideBags:
         """A few of these bags at a time: their rows (B, size), and a `standard` copy of them."""
         whole = self.of[network]
         for rows in bags.split(max(1, BATCH_TILES // bags.shape[1])):
+            heartbeat()
             positions = None if whole.positions is None else whole.positions[rows]
             tiles = whole.tiles.index_select(0, rows.flatten()).unflatten(0, rows.shape)
             yield rows, Bag(standard(network, tiles), positions)
@@ -87,7 +94,7 @@ class SlideBags:
 
     @cached_property
     def _sampler(self) -> Sampler:
-        return make_sampler(_OneSlide(self.first), self.model.recipe.bags)
+        return make_sampler(OneSlide(self.first), self.model.recipe.bags)
 
     @cached_property
     def _order(self) -> NDArray[np.int64]:

@@ -55,23 +55,29 @@ def headline(study: Study, tests: pd.DataFrame, patients: pd.DataFrame) -> str:
             "--table, or group by the model's own call with --by call."
         )
     first, second = (
-        f"'{name}' ({n} patients)" for name, n in zip(study.groups, sizes, strict=True)
+        f"'{name}' ({n} patient{'s' * (n != 1)})"
+        for name, n in zip(study.groups, sizes, strict=True)
     )
     between = f"between {'predicted ' * study.by_call}{study.target} {first} and {second}"
     if not (tested := int(tests["p_value"].notna().sum())):
         return f"Nothing was tested {between}: each group needs {FEWEST_IN_GROUP} or more."
     if study.descriptive:
-        return f"Descriptive only: {tested} measures are compared {between}."
+        return f"Descriptive only: the measures, {tested} in all, are compared {between}."
     finding = (
-        f"{tests['differs'].sum()} of {tested} measures differ {between}, at a false-discovery "
-        f"rate of {FALSE_DISCOVERY_RATE:.0%}."
+        f"{_differ(tests['differs'].sum(), f' of {tested} measure' + 's' * (tested != 1))} "
+        f"{between}, at a false-discovery rate of {FALSE_DISCOVERY_RATE:.0%}."
     )
     if "q_within_sites" not in tests or not tests["differs"].any():
         return finding
     within = tests["q_within_sites"][tests["differs"]]
     if within.isna().all():
         return f"{finding} No site has both groups, so these may be differences between sites."
-    return f"{finding} Of those, {(within <= FALSE_DISCOVERY_RATE).sum()} differ within sites too."
+    remaining = (within <= FALSE_DISCOVERY_RATE).sum()
+    return f"{finding} Of those, {_differ(remaining)} within sites too."
+
+
+def _differ(count: int, of: str = "") -> str:
+    return f"{count}{of} differ{'s' * int(count == 1)}"
 
 
 def write_report(

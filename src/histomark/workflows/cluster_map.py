@@ -1,12 +1,9 @@
 """`histomark clusters`: show the k-means clusters that the samplers draw from."""
 
 from collections import Counter
-from collections.abc import Iterable
-from contextlib import suppress
-from dataclasses import asdict, dataclass, fields
-from importlib.metadata import version
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -14,32 +11,26 @@ from PIL import Image
 
 from histomark.cohorts.matching import FileMatcher
 from histomark.cohorts.slide_lists import resolve_slides
-from histomark.encoders.feature_reader import (
-    NoTiles,
-    SlideFeatures,
-    find_feature_files,
-    read_features,
-)
+from histomark.encoders.feature_reader import SlideFeatures, find_feature_files, read_features
 from histomark.encoders.feature_writer import stored_attributes
 from histomark.mil.clustering import cluster_tiles
 from histomark.reports.clusters import LONGEST_SIDE, cluster_colours, paint_alone, paint_over
 from histomark.reports.page import image_source, write_page
 from histomark.runtime.errors import InputError, SlideError, some
-from histomark.runtime.files import atomic_path, read_json, write_csv, write_json
-from histomark.runtime.fingerprints import file_stamps, fingerprint
+from histomark.runtime.files import atomic_path, write_csv
+from histomark.runtime.fingerprints import file_stamps
 from histomark.runtime.outputs import claim, clear
 from histomark.runtime.runner import SlideStatus, run_slides
 from histomark.slides.backend import Pixels
 from histomark.slides.pixel_size import check_assumed
 from histomark.slides.reader import open_slide
 from histomark.slides.sources import SlideSource, slide_files
+from histomark.workflows.inputs import Paths
+from histomark.workflows.slide_records import Made, SlideRecord
 
-FORMAT_VERSION = 1
 MAX_CLUSTERS = 1000
 THUMBNAIL = (560, 360)
 RESULTS = ("status.csv", "report.html", "maps")
-
-Paths = str | Path | Iterable[str | Path]
 
 
 def cluster_map(
@@ -73,7 +64,7 @@ def cluster_map(
         out / "report.html",
         "clusters.html",
         clusters=clusters,
-        drawn=[read_json(task.path(name, "json")) for name in status["slide"][is_ok]],
+        drawn=[task.record(name).read() for name in status["slide"][is_ok]],
         others=status[~is_ok].to_dict("records"),
     )
     return status
@@ -101,28 +92,16 @@ class MapClusters:
         if pair.slide and pair.slide.problem:
             raise SlideError(pair.slide.problem)
         stamps = file_stamps([pair.features, *(slide_files(pair.slide) if pair.slide else [])])
-        key = fingerprint(
-            FORMAT_VERSION, version("histomark"), stamps, self.clusters, self.over_slides
-        )
-        outputs = [self.path(pair.name, suffix) for suffix in ("json", "png", "csv")]
-        record: dict[str, Any] = {}
-        with suppress(OSError, ValueError, TypeError):
-            record = dict(read_json(outputs[0]))
-        if record.get("fingerprint") != key or not all(path.exists() for path in outputs):
-            for stale in outputs:
-                stale.unlink(missing_ok=True)
-            try:
-                record = {"format_version": FORMAT_VERSION, "fingerprint": key} | self._draw(pair)
-            except NoTiles as error:
-                return SlideStatus(pair.name, "no_tissue", message=str(error))
-            write_json(outputs[0], record)
-        return SlideStatus(**{field.name: record[field.name] for field in fields(SlideStatus)})
+        options = self.clusters, self.over_slides, self.assume_mpp, pair.slide and pair.slide.mpp
+        status = self.record(pair.name).refresh(partial(self._draw, pair), stamps, options)
+        return replace(status, effort={})
 
-    def path(self, name: str, suffix: str) -> Path:
-        """Where one of a slide's results is kept."""
-        return self.folder / f"{name}.{suffix}"
+    def record(self, name: str) -> SlideRecord:
+        """A slide's record, with its `png` and its `csv`."""
+        files = {kind: self.folder / f"{name}.{kind}" for kind in ("png", "csv")}
+        return SlideRecord(name, self.folder / f"{name}.json", files)
 
-    def _draw(self, pair: Pair) -> dict[str, Any]:
+    def _draw(self, pair: Pair) -> Made:
         found = read_features(pair.features)
         if found.positions is None:
             raise SlideError(
@@ -140,19 +119,19 @@ class MapClusters:
                 note = "Drawn without the slide: these coordinates are not in its pixels."
             elif self.over_slides:
                 note = "Drawn without the slide: none of the slides given has this name."
-        image = Image.fromarray(picture)
-        with atomic_path(self.path(pair.name, "png")) as partial:
-            image.save(partial, "png", compress_level=3)
+        image, files = Image.fromarray(picture), self.record(pair.name).files
+        with atomic_path(files["png"]) as hidden:
+            image.save(hidden, "png", compress_level=3)
         image.thumbnail(THUMBNAIL)
         places = (
             pd.DataFrame(found.positions, columns=["x_tiles", "y_tiles"])
             if found.coords is None
             else pd.DataFrame(found.coords, columns=["x", "y"])
         )
-        write_csv(self.path(pair.name, "csv"), places.assign(cluster=labels + 1))
+        write_csv(files["csv"], places.assign(cluster=labels + 1))
         details = {"clusters": int(labels.max()) + 1}
         status = SlideStatus(pair.name, "ok", len(labels), mpp, note, details)
-        return asdict(status) | {"thumbnail": image_source(np.asarray(image))}
+        return Made(status, files, {"thumbnail": image_source(np.asarray(image))})
 
     def _over_slide(
         self, pair: Pair, found: SlideFeatures, colours: Pixels

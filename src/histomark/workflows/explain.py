@@ -1,9 +1,9 @@
 """`explain`: show what a model looked at, and test that its prediction rests on it."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import nullcontext, suppress
+from contextlib import nullcontext
 from dataclasses import dataclass
-from importlib.metadata import version
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -12,30 +12,30 @@ import pandas as pd
 import shapely
 
 from histomark.encoders.backbone import Backbone, load_backbone
-from histomark.encoders.feature_reader import NoTiles
+from histomark.encoders.spec import FeatureSpec
 from histomark.explanations import faithfulness
 from histomark.explanations.gallery import Gallery, top_tiles
 from histomark.explanations.heatmap import view_of
 from histomark.explanations.slide_map import representation, tsne
-from histomark.mil.model import Model
 from histomark.reports.cohort_explanation import write_cohort_page
 from histomark.reports.slide_explanation import Wording, write_slide_page
 from histomark.runtime.errors import InputError
-from histomark.runtime.files import atomic_path, read_json, write_csv, write_json
-from histomark.runtime.fingerprints import fingerprint
+from histomark.runtime.files import atomic_path, write_csv
 from histomark.runtime.outputs import claim, clear
-from histomark.runtime.runner import SlideStatus, run_slides
+from histomark.runtime.runner import SlideStatus
+from histomark.runtime.spread import STALL_S, Spread
 from histomark.slides.geojson import write_geojson
 from histomark.slides.shapes import Annotation
-from histomark.workflows.explained_slides import ExplainedSlide, ExplainedSlides
+from histomark.training.devices import pick_device
+from histomark.workflows.explained_cohort import POOLED, ExplainedCohort
+from histomark.workflows.explained_slides import Case, ExplainedSlide, Explainer
 from histomark.workflows.inputs import Paths
-from histomark.workflows.slide_features import Entry
+from histomark.workflows.slide_records import Made, SlideRecord
 
-FORMAT_VERSION = 1
-SAVED = "explanation.json"
 MAX_TOP, MAX_COPIES = 48, 100
 FIGURES = [f"figures/{name}.{kind}" for name in ("faithfulness", "tsne") for kind in ("svg", "csv")]
-RESULTS = ("report.html", "slides.csv", "faithfulness.csv", "status.csv", "pages", "*.geojson")
+COHORT_RESULTS = ("report.html", "slides.csv", "faithfulness.csv", *FIGURES)
+RESULTS = (*COHORT_RESULTS, "status.csv", "records", "pages", "*.geojson", POOLED)
 TILE_CLASSES = {True: ("Evidence for", (178, 24, 43)), False: ("Evidence against", (33, 102, 172))}
 
 
@@ -60,15 +60,19 @@ def explain(
     assume_mpp: float | None = None,
     regions: str | Path | None = None,
     device: str = "auto",
+    workers: int = 0,
+    scheduler: str | None = None,
+    shard: str | None = None,
+    stall_s: float = STALL_S,
     overwrite: bool = False,
 ) -> pd.DataFrame:
     """Write `out/<slide>.geojson`, a page for each slide and `report.html`. Returns `status.csv`.
 
     `top` tiles are shown each way, and the first `maps` of those get activation maps. A training
     patient is explained by the fold model that did not see them. A slide that is up to date is
-    skipped. The options are those of `histomark explain`.
+    skipped. `workers`, `scheduler`, `shard` and `stall_s` are those of `runtime.spread.Spread`.
     """
-    out = Path(out)
+    out, spread = Path(out), Spread(workers, scheduler, shard, stall_s, device)
     if not (1 <= top <= MAX_TOP and maps >= 0 and 1 <= noisy_copies <= MAX_COPIES):
         raise InputError(
             f"--top must be from 1 to {MAX_TOP}, --maps 0 or more, and --noisy-copies from 1 to "
@@ -78,7 +82,7 @@ def explain(
         raise InputError(
             f"The tiles' GeoJSON would replace the regions in {out}. Choose another -o."
         )
-    cohort = ExplainedSlides(
+    cohort = ExplainedCohort(
         run,
         slides,
         out,
@@ -97,47 +101,60 @@ def explain(
         device=device,
         overwrite=overwrite,
     )
-    if out.resolve() == cohort.run.resolve():
-        raise InputError(f"{out} is the run, whose report would be replaced. Choose another -o.")
-    has_slides = any(entry.source for entry in cohort.entries)
-    frozen = _frozen_encoder(cohort.model, weights) if maps and has_slides else None
-    claim(out, "explain", cohort.identity, results=[*RESULTS, *FIGURES], overwrite=overwrite)
+    has_slides = any(case.entry.source for case in cohort.cases)
+    task = _Pages(cohort.explainer, out, top, maps if has_slides else 0, noisy_copies)
 
-    task = _Pages(cohort, out, top, Gallery(maps, noisy_copies, frozen))
-    status = run_slides(task, cohort.entries, out, description="Slides")
-    _summarise(out, cohort, status, _notes(cohort, has_slides, maps))
-    return status
+    def take_folder() -> None:
+        claim(out, "explain", cohort.identity, results=RESULTS, overwrite=overwrite)
+        clear(out, COHORT_RESULTS)
+        earlier = {path.stem for path in out.glob("records/*.json")}
+        for name in earlier - {case.name for case in cohort.cases}:
+            _record(out, name).remove()
+
+    summarise = partial(_summarise, cohort, _notes(cohort, has_slides, maps))
+    return cohort.process(task, spread, take_folder, summarise)
+
+
+def _record(out: Path, name: str) -> SlideRecord:
+    files = {"page": out / "pages" / name, "geojson": out / f"{name}.geojson"}
+    return SlideRecord(name, out / "records" / f"{name}.json", files)
 
 
 @dataclass(frozen=True)
 class _Pages:
-    """Writes one slide's GeoJSON, and then its folder of `pages/` whole."""
+    """Writes one slide's GeoJSON, and its folder of `pages/` whole."""
 
-    cohort: ExplainedSlides
+    explainer: Explainer
     out: Path
     top: int
-    gallery: Gallery
+    maps: int
+    copies: int
 
-    def __call__(self, entry: Entry) -> SlideStatus:
-        folder, geojson = self.out / "pages" / entry.name, self.out / f"{entry.name}.geojson"
-        options = self.top, self.gallery.maps, self.gallery.copies
-        stamp = fingerprint(FORMAT_VERSION, version("histomark"), self.cohort.stamp(entry), options)
-        skipped = geojson.is_file() and _saved(folder).get("fingerprint") == stamp
-        if not skipped:
-            try:
-                slide = self.cohort(entry)
-            except NoTiles as error:
-                return SlideStatus(entry.name, "no_tissue", message=str(error))
-            tiles = tile_table(slide)
-            with atomic_path(folder) as partial:
-                saved = {"format_version": FORMAT_VERSION, "fingerprint": stamp}
-                write_json(partial / SAVED, saved | self._write(partial, slide, tiles))
-                write_geojson(geojson, _annotations(tiles), slide.located.origin)
-        facts = _saved(folder)["facts"]
-        message = " ".join(facts["notes"])
-        return SlideStatus(
-            entry.name, "ok", facts["tiles"], facts["mpp"], message, effort={"skipped": skipped}
-        )
+    def load(self) -> None:
+        """Load the networks, or say why they cannot be used."""
+        self._gallery()
+        self.explainer.load()
+
+    def __call__(self, case: Case) -> SlideStatus:
+        record, options = _record(self.out, case.name), (self.top, self.maps, self.copies)
+
+        def make() -> Made:
+            slide = self.explainer(case)
+            tiles, located = _tile_table(slide), slide.located
+            with atomic_path(record.files["page"]) as folder:
+                saved = self._write(folder, slide, tiles)
+                write_geojson(record.files["geojson"], _annotations(tiles), located.origin)
+            status = SlideStatus(case.name, "ok", len(tiles), located.mpp, " ".join(slide.notes))
+            return Made(status, record.files, saved)
+
+        return record.refresh(make, self.explainer.stamp(case), case.patient.truth, options)
+
+    def _gallery(self) -> Gallery:
+        explainer, model, frozen = self.explainer, self.explainer.model, None
+        if self.maps and not model.reads_pixels and model.features.tool == "histomark":
+            device = explainer.finder.task.device
+            frozen = _frozen_encoder(model.features, explainer.file.weights, device)
+        return Gallery(self.maps, self.copies, frozen)
 
     def _write(self, folder: Path, slide: ExplainedSlide, tiles: pd.DataFrame) -> dict[str, Any]:
         chosen, model, has_picture = slide.located.tiles, slide.model, bool(slide.located.source)
@@ -145,15 +162,16 @@ class _Pages:
         with slide.open() if has_picture else nullcontext() as opened:
             view = view_of(opened, chosen.coords, chosen.side)
             if opened is not None:
-                top = [self.gallery.picture(tile, opened, chosen, slide.margin) for tile in top]
+                gallery = self._gallery()
+                top = [gallery.picture(tile, opened, chosen, slide.margin) for tile in top]
         changes = faithfulness.removal_changes(
-            slide.bags, slide.evidence, slide.margin.output, slide.inputs
+            slide.bags, slide.evidence, slide.margin.output, slide.patient.inputs
         )
         facts = {
             "slide": slide.name,
-            "patient": slide.patient,
+            "patient": slide.patient.name,
             "fold": slide.fold,
-            "truth": slide.truth,
+            "truth": slide.patient.truth,
             "explained_class": slide.explained_class,
             "score": slide.score,
             "slide_score": slide.slide_score,
@@ -173,7 +191,7 @@ class _Pages:
         }
 
 
-def tile_table(slide: ExplainedSlide) -> pd.DataFrame:
+def _tile_table(slide: ExplainedSlide) -> pd.DataFrame:
     """Each tile's level-0 box and values."""
     (x, y), side = slide.located.tiles.coords.T, slide.located.tiles.side
     values = {"evidence": slide.evidence, "own_score": slide.own_scores}
@@ -192,27 +210,20 @@ def _annotations(tiles: pd.DataFrame) -> Iterator[Annotation]:
         yield Annotation(box, name, "tile", colour=colour, measurements=measured)
 
 
-def _frozen_encoder(model: Model, weights: str | Path | None) -> Backbone | None:
-    """The encoder of the model's features, where histomark made them and did not fine-tune it."""
-    if model.reads_pixels or model.features.tool != "histomark":
-        return None
+@lru_cache(maxsize=1)
+def _frozen_encoder(features: FeatureSpec, weights: str | Path | None, device: str) -> Backbone:
+    """The encoder that made a model's features."""
     remedy = "Activation maps need the model's encoder. To do without them, add --maps 0."
     try:
-        backbone = load_backbone(model.features.encoder_settings(str(weights) if weights else None))
+        backbone = load_backbone(features.encoder_settings(str(weights) if weights else None))
     except InputError as error:
         raise InputError(f"{error} {remedy}") from None
-    if backbone.revision != model.features.revision:
+    if backbone.revision != features.revision:
         raise InputError(f"These weights of '{backbone.name}' are not the model's. {remedy}")
-    return backbone.requires_grad_(False).to(model.networks[0].centre.device)
+    return backbone.requires_grad_(False).to(pick_device(device))
 
 
-def _saved(folder: Path) -> dict[str, Any]:
-    with suppress(OSError, ValueError):
-        return read_json(folder / SAVED)
-    return {}
-
-
-def _notes(cohort: ExplainedSlides, has_slides: bool, maps: int) -> list[str]:
+def _notes(cohort: ExplainedCohort, has_slides: bool, maps: int) -> list[str]:
     model, notes = cohort.model, []
     if not cohort.record.exists:
         notes.append(
@@ -230,17 +241,10 @@ def _notes(cohort: ExplainedSlides, has_slides: bool, maps: int) -> list[str]:
     return notes
 
 
-def _summarise(out: Path, cohort: ExplainedSlides, status: pd.DataFrame, notes: list[str]) -> None:
-    """Write the cohort's tables and page from the saved slides, and remove those of other runs."""
-    done, model = status["status"] == "ok", cohort.model
-    names = status.loc[done, "slide"].tolist()
-    for stale in {path.parent.name for path in out.glob(f"pages/*/{SAVED}")} - set(names):
-        (out / f"{stale}.geojson").unlink(missing_ok=True)
-        clear(out / "pages" / stale, ["figures", "report.html", SAVED])
-        with suppress(OSError):
-            (out / "pages" / stale).rmdir()
-    clear(out, FIGURES)
-    saved = [_saved(out / "pages" / name) for name in names]
+def _summarise(cohort: ExplainedCohort, notes: list[str], status: pd.DataFrame) -> None:
+    """Write the cohort's tables and page from the slides' records."""
+    out, model, done = cohort.out, cohort.model, status["status"] == "ok"
+    saved = [_record(out, name).read() for name in status.loc[done, "slide"]]
     rows = [
         {key: each["facts"][key] for key in ("slide", "patient")} | change
         for each in saved
@@ -278,10 +282,8 @@ def _slide_table(saved: list[dict[str, Any]], fine_tuned: bool) -> pd.DataFrame:
     slides["fold"] = slides["fold"].astype("Int64")
     models = [f"Fold {each['facts']['fold']}" for each in saved]
     slides["space"] = np.where(slides["fold"].isna(), "New patients", models) if fine_tuned else ""
-    vectors, places = (
-        np.array([each["representation"] for each in saved]),
-        np.empty((len(saved), 2)),
-    )
+    vectors = np.array([each["representation"] for each in saved])
+    places = np.empty((len(saved), 2))
     for rows in slides.groupby("space").indices.values():
         places[rows] = tsne(vectors[rows])
     return slides.assign(tsne_x=places[:, 0], tsne_y=places[:, 1])

@@ -1,49 +1,28 @@
 """`morphology`: measure the tissue that a model relies on, and compare it between groups."""
 
-from collections.abc import Hashable, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
-from typing import cast
+from typing import Any, cast
 
-import numpy as np
 import pandas as pd
 
-from histomark.cytology.finder import CellFinder
 from histomark.cytology.outlines import Outlined
-from histomark.cytology.untrained import UntrainedFinder
 from histomark.explanations.cell_clusters import check_umap
 from histomark.explanations.cell_files import find_cell_files
-from histomark.explanations.comparison import Comparison, compare_patients
-from histomark.explanations.texture import TEXTURES
 from histomark.explanations.tile_choice import TileChoice
-from histomark.reports.morphology import Study, headline, write_report
 from histomark.runtime.errors import InputError, some
-from histomark.runtime.files import read_csv, read_json, write_csv
 from histomark.runtime.outputs import claim, clear
-from histomark.runtime.runner import run_slides
-from histomark.segmenters.cascade import cascade_revision, load_cascade
-from histomark.stats.group_tests import FALSE_DISCOVERY_RATE
-from histomark.workflows.explained_slides import ExplainedSlides
+from histomark.runtime.spread import STALL_S, Spread
+from histomark.workflows.explained_cohort import POOLED, ExplainedCohort
 from histomark.workflows.inputs import Paths
-from histomark.workflows.morphology_slides import MeasureTiles, has_attention, saved_path
+from histomark.workflows.morphology_cohort import MorphologyResult, compare_cohort
+from histomark.workflows.morphology_slides import MeasureTiles, has_attention
 
 COHORT_RESULTS = ("report.html", "tests.csv", "patients.csv", "figures/*.svg", "figures/*.csv")
-RESULTS = (*COHORT_RESULTS, "status.csv", "records", "tiles", "cells", "previews")
+RESULTS = (*COHORT_RESULTS, "status.csv", "records", "tiles", "cells", "previews", POOLED)
 _MOST_CLUSTERS = 12
-
-
-@dataclass(frozen=True, eq=False)
-class MorphologyResult:
-    """The rows of `tests.csv`, `patients.csv` and `status.csv`, and the finding in a sentence."""
-
-    folder: Path
-    tests: pd.DataFrame
-    patients: pd.DataFrame
-    status: pd.DataFrame
-    finding: str
-
-    def __str__(self) -> str:
-        return self.finding
+_WAITING = "Other shards have slides left. The last to end compares the patients."
 
 
 def morphology(
@@ -77,21 +56,27 @@ def morphology(
     regions: str | Path | None = None,
     seed: int = 0,
     device: str = "auto",
+    workers: int = 0,
+    scheduler: str | None = None,
+    shard: str | None = None,
+    stall_s: float = STALL_S,
     overwrite: bool = False,
 ) -> MorphologyResult:
     """Compare texture and cells in each H&E slide's top tiles, and write `out/report.html`.
 
     Each patient gives one summary of each measure, which is tested against their true label.
     `by="call"` and `per_cell` give the papers' analyses, which are only descriptive. A slide whose
-    measurements are up to date is skipped.
+    measurements are up to date is skipped. `workers`, `scheduler`, `shard` and `stall_s` are
+    those of `runtime.spread.Spread`.
     """
     out, by = Path(out), by.lower()
+    spread = Spread(workers, scheduler, shard, stall_s, device)
     choice = TileChoice(tiles.lower(), share, confidence, max_tiles, seed)
     segmenters = tuple(map(Path, [segmenter] if isinstance(segmenter, str | Path) else segmenter))
     outlined = _check_cells(cells, outlines, segmenters, out)
     _check_options(by, clusters, texture_mpp, umap)
     cell_files = None if cells is None else find_cell_files(Path(cells), outlined)
-    explained = ExplainedSlides(
+    explained = ExplainedCohort(
         run,
         slides,
         out,
@@ -111,50 +96,34 @@ def morphology(
         overwrite=overwrite,
     )
     _check_model(explained, choice, by)
-    if cell_files and not any(entry.name.casefold() in cell_files for entry in explained.entries):
+    names = [case.name for case in explained.cases]
+    if cell_files and not any(name.casefold() in cell_files for name in names):
         raise InputError(
             f"No file in {cells} is named after a slide. It has {some(cell_files, 3)}, and the "
-            f"slides are {some((entry.name for entry in explained.entries), 3)}."
+            f"slides are {some(names, 3)}."
         )
-    finder, cells_from = _finder(segmenters, device)
-    if cell_files:
-        cells_from = f"imported {outlined or 'cells'}"
+    cells_from = f"imported {outlined or 'cells'}" if cell_files else "untrained"
+    if segmenters:
+        from histomark.segmenters.cascade import cascade_revision  # which takes seconds
+
+        cells_from = f"segmenter {cascade_revision(segmenters)}"
     task = MeasureTiles(
-        explained, out, choice, texture_mpp, cell_files, outlined, finder, cells_from
+        explained.explainer, out, choice, texture_mpp, cell_files, outlined, segmenters, cells_from
     )
-    analysis = {"by": by, "per_cell": per_cell, "clusters": clusters}
-    settings = explained.identity | task.meaning | analysis
-    claim(out, "morphology", settings, results=RESULTS, overwrite=overwrite)
-    clear(out, COHORT_RESULTS)
-    status = run_slides(task, explained.entries, out, description="Slides")
+    analysis: dict[str, Any] = {"by": by, "per_cell": per_cell, "clusters": clusters}
+    result = MorphologyResult(out, pd.DataFrame(), pd.DataFrame(), pd.DataFrame(), _WAITING)
 
-    records = _records(out, status, explained)
-    by_tile = by == "call" and choice.rule == "confident"
-    records["group"], groups = _groups(records, explained, by)
-    patients = _patients(records, out, by_tile)
+    def take_folder() -> None:
+        settings = explained.identity | task.meaning | analysis
+        claim(out, "morphology", settings, results=RESULTS, overwrite=overwrite)
+        clear(out, COHORT_RESULTS)
 
-    def measured(row: Hashable) -> tuple[pd.DataFrame, pd.DataFrame]:
-        patient, group = patients.loc[row, ["patient", "group"]]
-        names = records["slide"][(records["patient"] == patient) & (records["tiles"] > 0)]
-        return _measurements(out, names, group if by_tile else None)
+    def summarise(status: pd.DataFrame) -> None:
+        nonlocal result
+        result = compare_cohort(explained, task, status, umap=umap, **analysis)
 
-    found = compare_patients(patients, measured, clusters=clusters, per_cell=per_cell, seed=seed)
-    study = Study(
-        target=explained.model.target.name,
-        groups=groups,
-        choice=choice,
-        cells_from=cells_from,
-        texture_mpp=texture_mpp,
-        by_call=by == "call",
-        per_cell=per_cell,
-        umap=umap,
-    )
-    tests, summaries = _tests_table(found, study), _patients_table(patients, found, groups)
-    write_csv(out / "tests.csv", tests)
-    write_csv(out / "patients.csv", summaries)
-    records["preview"] = [saved_path(out, "previews", name) for name in records["slide"]]
-    write_report(out, study, found, tests, patients, records, status)
-    return MorphologyResult(out, tests, summaries, status, headline(study, tests, patients))
+    status = explained.process(task, spread, take_folder, summarise)
+    return replace(result, status=status)
 
 
 def _check_cells(
@@ -172,14 +141,6 @@ def _check_cells(
     return cast(Outlined | None, outlines)
 
 
-def _finder(segmenters: tuple[Path, ...], device: str) -> tuple[CellFinder, str]:
-    """What finds the cells, and its name."""
-    untrained = UntrainedFinder("he")
-    if not segmenters:
-        return untrained, "untrained"
-    return load_cascade(segmenters, untrained, device), f"segmenter {cascade_revision(segmenters)}"
-
-
 def _check_options(by: str, clusters: int, texture_mpp: float, umap: bool) -> None:
     if by not in ("truth", "call"):
         raise InputError(f"--by is '{by}'. Give truth or call.")
@@ -191,9 +152,9 @@ def _check_options(by: str, clusters: int, texture_mpp: float, umap: bool) -> No
         check_umap()
 
 
-def _check_model(explained: ExplainedSlides, choice: TileChoice, by: str) -> None:
+def _check_model(explained: ExplainedCohort, choice: TileChoice, by: str) -> None:
     target = explained.model.target
-    if any(entry.source is None for entry in explained.entries):
+    if any(case.entry.source is None for case in explained.cases):
         raise InputError("Cells are measured on pixels. Give the slides, and not only features.")
     if explained.output is None:
         raise InputError(
@@ -206,90 +167,3 @@ def _check_model(explained: ExplainedSlides, choice: TileChoice, by: str) -> Non
         raise InputError("This model has no attention. Use --tiles evidence.")
     if choice.rule == "confident" and not target.classes:
         raise InputError(f"'{target.name}' has no classes to be sure of. Use --tiles evidence.")
-
-
-def _records(out: Path, status: pd.DataFrame, explained: ExplainedSlides) -> pd.DataFrame:
-    """A row for each slide that was read, with its patient's truth, call and site."""
-    done = status[status["status"] == "ok"]
-    if not done["tiles"].sum():
-        raise InputError(
-            f"No tile could be measured. {status['slide'][0]}: {status['message'][0]} "
-            f"See {out / 'status.csv'}."
-        )
-    sites, rows = explained.cohort.patients.get("site", {}), []
-    for slide in done.itertuples():
-        record = read_json(saved_path(out, "records", slide.slide))
-        site, earlier = sites.get(record["patient"]), explained.record.prediction(record["patient"])
-        if pd.isna(site) and earlier is not None:
-            site = earlier.get("site") or None
-        own = {key: record[key] for key in ("patient", "truth", "score", "call")}
-        rows.append(own | {"slide": slide.slide, "tiles": slide.tiles, "site": site})
-    return pd.DataFrame(rows)
-
-
-def _groups(
-    records: pd.DataFrame, explained: ExplainedSlides, by: str
-) -> tuple[pd.Series, tuple[str, str]]:
-    """Each slide's group (0, 1 or NaN), and the names of the two groups."""
-    target = explained.model.target
-    if target.classes:
-        assert explained.output is not None
-        first, *more = (name for k, name in enumerate(target.classes) if k != explained.output)
-        wanted, values = target.classes[explained.output], records[by]
-        group = (values == wanted).astype(float).where(values.notna())
-        return group, (f"not {wanted}" if more else first, wanted)
-    values = records["truth" if by == "truth" else "score"].astype(float)
-    middle = values.groupby(records["patient"]).first().dropna().median()
-    group = (values > middle).astype(float).where(values.notna())
-    return group, (f"up to {middle:.3g}", f"above {middle:.3g}")
-
-
-def _patients(records: pd.DataFrame, out: Path, by_tile: bool) -> pd.DataFrame:
-    """The patients who have tiles. When tiles are grouped singly, one may be in both groups."""
-    rows = records[records["tiles"] > 0]
-    if by_tile:
-        calls = [sorted(set(_tile_calls(_read_tiles(out, name)))) for name in rows["slide"]]
-        rows = rows.assign(group=calls).explode("group").astype({"group": float})
-    once = rows.drop_duplicates(["patient", "group"] if by_tile else "patient", ignore_index=True)
-    return once[["patient", "site", "group"]]
-
-
-def _read_tiles(out: Path, slide: str) -> pd.DataFrame:
-    return read_csv(saved_path(out, "tiles", slide), ["tile", "tile_value", *TEXTURES])
-
-
-def _tile_calls(tiles: pd.DataFrame) -> pd.Series:
-    return (tiles["tile_value"] > 0.5).astype(float)
-
-
-def _measurements(
-    out: Path, slides: pd.Series, call: float | None
-) -> tuple[pd.DataFrame, pd.DataFrame]:
-    """These slides' tiles and cells, or only those of the tiles with this call."""
-    all_tiles, all_cells = [], []
-    for name in slides:
-        tiles, cells = _read_tiles(out, name), pd.read_parquet(saved_path(out, "cells", name))
-        if call is not None:
-            tiles = tiles[_tile_calls(tiles) == call]
-        all_tiles.append(tiles)
-        all_cells.append(cells[cells["tile"].isin(tiles["tile"])])
-    return pd.concat(all_tiles, ignore_index=True), pd.concat(all_cells, ignore_index=True)
-
-
-def _tests_table(found: Comparison, study: Study) -> pd.DataFrame:
-    tests = found.tests.reset_index()
-    if study.descriptive:
-        tests = tests.drop(columns="q_within_sites", errors="ignore").assign(q_value=np.nan)
-    tests.insert(2, "unit", [study.unit(subject) for subject in tests["subject"]])
-    tests.insert(3, "group_0", study.groups[0])
-    tests.insert(4, "group_1", study.groups[1])
-    differs = tests["q_value"] <= FALSE_DISCOVERY_RATE
-    return tests.assign(differs=differs, descriptive=study.descriptive)
-
-
-def _patients_table(
-    patients: pd.DataFrame, found: Comparison, groups: tuple[str, str]
-) -> pd.DataFrame:
-    names = [f"{subject}: {measure}" for subject, measure in found.summaries.columns]
-    named = patients.assign(group=patients["group"].map(dict(enumerate(groups))))
-    return named.join(found.summaries.set_axis(names, axis=1))

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass
-from importlib.metadata import version
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +16,7 @@ from histomark.cytology.finder import CellFinder
 from histomark.cytology.outlines import Outlined
 from histomark.cytology.stains import default_stains
 from histomark.cytology.survey import survey_slide
-from histomark.encoders.feature_reader import NoTiles
+from histomark.cytology.untrained import UntrainedFinder
 from histomark.explanations.cell_files import read_cell_file
 from histomark.explanations.evidence import Values, tile_attention
 from histomark.explanations.slide_bags import SlideBags
@@ -27,38 +27,38 @@ from histomark.mil.bags import Bag
 from histomark.mil.model import Model
 from histomark.reports.morphology_figures import outlined_tile
 from histomark.runtime.errors import SlideError
-from histomark.runtime.files import atomic_path, read_json, write_csv, write_json
-from histomark.runtime.fingerprints import file_stamps, fingerprint
+from histomark.runtime.files import atomic_path, write_csv
+from histomark.runtime.fingerprints import file_stamps
 from histomark.runtime.progress import track
 from histomark.runtime.runner import SlideStatus
 from histomark.slides.reader import DamagedRegion, Slide
-from histomark.workflows.explained_slides import ExplainedSlide, ExplainedSlides
-from histomark.workflows.slide_features import Entry
+from histomark.workflows.explained_slides import Case, ExplainedSlide, Explainer
+from histomark.workflows.slide_records import Made, SlideRecord
 
 FORMAT_VERSION = 1
 WIDEST_UM = 512.0
 """Of a larger tile, only a central square of this side is measured."""
 
-_SUFFIXES = {"records": "json", "tiles": "csv", "cells": "parquet", "previews": "jpg"}
-Record = dict[str, Any]
+_SUFFIXES = {"tiles": "csv", "cells": "parquet", "previews": "jpg"}
 
 
-def saved_path(out: Path, kind: str, slide: str) -> Path:
-    """Where a slide's `records`, `tiles`, `cells` or `previews` file is."""
-    return out / kind / f"{slide}.{_SUFFIXES[kind]}"
+def slide_record(out: Path, slide: str) -> SlideRecord:
+    """A slide's record, with its files of `tiles`, `cells` and `previews`."""
+    files = {kind: out / kind / f"{slide}.{suffix}" for kind, suffix in _SUFFIXES.items()}
+    return SlideRecord(slide, out / "records" / f"{slide}.json", files)
 
 
 @dataclass(frozen=True)
 class MeasureTiles:
     """The task for one slide. `cell_files` maps slide names, in lower case, to imported cells."""
 
-    slides: ExplainedSlides
+    explainer: Explainer
     out: Path
     choice: TileChoice
     texture_mpp: float
     cell_files: Mapping[str, Path] | None
     outlines: Outlined | None
-    finder: CellFinder
+    segmenters: tuple[Path, ...]
     cells_from: str
 
     @property
@@ -67,54 +67,45 @@ class MeasureTiles:
         tiles = asdict(self.choice)
         return {"tiles": tiles, "texture_mpp": self.texture_mpp, "cells": self.cells_from}
 
-    def __call__(self, entry: Entry) -> SlideStatus:
-        file = self.cell_files and self.cell_files.get(entry.name.casefold())
-        if self.cell_files and not file:
-            ending = "".join(next(iter(self.cell_files.values())).suffixes[-1:])
-            raise SlideError(f"--cells has no file for this slide, such as {entry.name}{ending}.")
-        key = fingerprint(
-            [FORMAT_VERSION, version("histomark"), self.meaning],
-            self.slides.stamp(entry),
-            file_stamps([file] if file else []),
-        )
-        paths = {kind: saved_path(self.out, kind, entry.name) for kind in _SUFFIXES}
-        record = _saved(paths["records"])
-        if record.get("fingerprint") != key or not all(paths[k].exists() for k in record["files"]):
-            for path in paths.values():
-                path.unlink(missing_ok=True)
-            try:
-                record = self._process(self.slides(entry), file or None)
-            except NoTiles as error:
-                return SlideStatus(entry.name, "no_tissue", message=str(error))
-            record["files"] = [kind for kind, path in paths.items() if path.exists()]
-            record |= {"format_version": FORMAT_VERSION, "fingerprint": key}
-            write_json(paths["records"], record)
-        return SlideStatus(**record["status"])
+    def load(self) -> None:
+        """Load the networks, or say why they cannot be used."""
+        self._finder()
+        self.explainer.load()
 
-    def _process(self, explained: ExplainedSlide, file: Path | None) -> Record:
+    def __call__(self, case: Case) -> SlideStatus:
+        file = (self.cell_files or {}).get(case.name.casefold())
+        stamps = self.explainer.stamp(case), file_stamps([file] if file else []), self.outlines
+        make = partial(self._process, case, file)
+        return slide_record(self.out, case.name).refresh(make, self.meaning, stamps)
+
+    def _finder(self) -> CellFinder:
+        return _load_finder(self.segmenters, self.explainer.finder.task.device, self.cells_from)
+
+    def _process(self, case: Case, file: Path | None) -> Made:
+        if self.cell_files and not file:
+            ending = next(iter(self.cell_files.values())).suffix
+            raise SlideError(f"--cells has no file for this slide, such as {case.name}{ending}.")
+        explained = self.explainer(case)
         values = self._tile_values(explained)
         qualifying = self.choice.qualifying(values)
-        rows, notes = self.choice.capped(qualifying, explained.name), list(explained.notes)
-        details = {"slide_tiles": len(values), "qualifying_tiles": len(qualifying), "cells": 0}
-        measured = 0
+        rows, notes = self.choice.capped(qualifying, case.name), list(explained.notes)
+        measured = cells = 0
         if len(rows):
             with explained.open() as slide:
-                measured, details["cells"] = self._measure(explained, slide, rows, values, file)
+                measured, cells = self._measure(explained, slide, rows, values, file)
             if measured < len(rows):
-                notes.append(f"{len(rows) - measured} tiles are damaged, and were left out.")
-            if not details["cells"]:
+                notes.append(f"Damaged tiles left out: {len(rows) - measured}.")
+            if not cells:
                 notes.append("No cell lies in the chosen tiles.")
         else:
             notes.append(f"No tile is scored beyond {self.choice.confidence:g}.")
-        mpp, message = explained.located.mpp, " ".join(notes)
-        return {
-            "patient": explained.patient,
-            "truth": explained.truth,
-            "score": explained.score,
-            "call": explained.prediction.get("forced_call"),
-            "fold": explained.fold,
-            "status": asdict(SlideStatus(explained.name, "ok", measured, mpp, message, details)),
-        }
+        details = {"slide_tiles": len(values), "qualifying_tiles": len(qualifying), "cells": cells}
+        mpp, call = explained.located.mpp, explained.prediction.get("forced_call")
+        return Made(
+            SlideStatus(case.name, "ok", measured, mpp, " ".join(notes), details),
+            _SUFFIXES if measured else (),
+            {"score": explained.score, "call": call, "fold": explained.fold},
+        )
 
     def _tile_values(self, explained: ExplainedSlide) -> Values:
         if self.choice.rule != "attention":
@@ -135,10 +126,14 @@ class MeasureTiles:
         source: CellSource = (
             read_cell_file(file, slide, survey, self.outlines)
             if file
-            else OnPixels(slide, survey, self.finder)
+            else OnPixels(slide, survey, self._finder())
         )
         chosen, name = explained.located.tiles, explained.name
-        shown = rows[np.abs(values[rows] - np.median(values[rows])).argmin()]
+        paths, unusual = (
+            slide_record(self.out, name).files,
+            np.abs(values - np.median(values[rows])),
+        )
+        typical = None
         done: list[Box] = []
         tiles, cells = [], []
         for row in track(rows.tolist(), name):
@@ -152,10 +147,8 @@ class MeasureTiles:
                 found = source.within(box)
             except DamagedRegion:
                 continue
-            if row == shown:
-                picture = outlined_tile(pixels, found, box * slide.mpp)
-                with atomic_path(saved_path(self.out, "previews", name)) as partial:
-                    Image.fromarray(picture).save(partial, "jpeg", quality=88)
+            if typical is None or unusual[row] < typical[0]:
+                typical = unusual[row], (pixels, found, box * slide.mpp)
             place = {"tile": row, "x": x, "y": y, "width": width, "height": height}
             texture = measure_texture(chosen.normalise(pixels[None])[0])
             tiles.append(place | {"tile_value": values[row]} | texture)
@@ -163,13 +156,15 @@ class MeasureTiles:
             seen = inside(found.table[["x_um", "y_um"]].to_numpy() / slide.mpp, np.array(done))
             cells.append(standard_columns(found.table[~seen]).assign(tile=row))
             done.append(box)
-        if not tiles:
+        if typical is None:
             raise SlideError("Every chosen tile is damaged. Copy or scan the slide again.")
-        write_csv(saved_path(self.out, "tiles", name), pd.DataFrame(tiles))
+        with atomic_path(paths["previews"]) as hidden:
+            Image.fromarray(outlined_tile(*typical[1])).save(hidden, "jpeg", quality=88)
+        write_csv(paths["tiles"], pd.DataFrame(tiles))
         table = pd.concat([part for part in cells if len(part)] or cells[:1], ignore_index=True)
         table.attrs = {"format_version": FORMAT_VERSION}
-        with atomic_path(saved_path(self.out, "cells", name)) as partial:
-            table.to_parquet(partial)
+        with atomic_path(paths["cells"]) as hidden:
+            table.to_parquet(hidden)
         return len(tiles), len(table)
 
 
@@ -187,8 +182,10 @@ def _measured_box(corner: np.ndarray, side: float, slide: Slide) -> Box:
     return box.clip(0, [slide.width, slide.height] * 2)
 
 
-def _saved(path: Path) -> Record:
-    try:
-        return dict(read_json(path))
-    except (OSError, ValueError, TypeError):
-        return {}
+@lru_cache(maxsize=1)
+def _load_finder(segmenters: tuple[Path, ...], device: str, _revision: str) -> CellFinder:
+    if not segmenters:
+        return UntrainedFinder("he")
+    from histomark.segmenters.cascade import load_cascade
+
+    return load_cascade(segmenters, UntrainedFinder("he"), device)

@@ -1,10 +1,9 @@
 """What a run says of its own patients: their slides, feature files, folds and predictions."""
 
+from collections import defaultdict
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
-
-import pandas as pd
 
 from histomark.cohorts.matching import FileMatcher
 from histomark.cohorts.values import header_key
@@ -41,7 +40,7 @@ class RunRecord:
         folder = model_folder(run).resolve().parent
         self.exists = (folder / "slides.csv").is_file()
         self._slides: dict[tuple[str, Path], Any] = {}
-        self._patients: dict[str, pd.Series] = {}
+        self._patients: dict[str, dict[str, str]] = {}
         self._folds: dict[str, int] = {}
         if self.exists:
             if not (folder / "folds.csv").is_file():
@@ -53,8 +52,8 @@ class RunRecord:
                 rows = read_csv(part / "slides.csv", ["tiles"]).itertuples()
                 self._slides |= {(row.slide, Path(row.path)): row for row in rows}
             if (part / "predictions.csv").is_file():
-                rows = read_csv(part / "predictions.csv").iterrows()
-                self._patients |= {row["patient"].casefold(): row for _, row in rows}
+                rows = read_csv(part / "predictions.csv").to_dict("records")
+                self._patients |= {row["patient"].casefold(): row for row in rows}
         self._matcher = FileMatcher([], self._slides)
 
     def slides(self, name: str) -> list[Any]:
@@ -78,6 +77,14 @@ class RunRecord:
             )
         return folds.pop() if folds else None
 
-    def prediction(self, patient: str) -> pd.Series | None:
-        """The patient's row of `predictions.csv`, as text."""
-        return self._patients.get(patient.casefold())
+    def held_out(self) -> dict[str, list[int]]:
+        """The folds that held out each training slide, by the digest of its content."""
+        folds = defaultdict(set)
+        for row in self._slides.values():
+            if fold := self._folds.get(row.patient.casefold()):
+                folds[row.digest].add(fold)
+        return {digest: sorted(own) for digest, own in folds.items()}
+
+    def prediction(self, patient: str) -> dict[str, str]:
+        """The patient's row of `predictions.csv`, as text. It is empty for a new patient."""
+        return self._patients.get(patient.casefold(), {})

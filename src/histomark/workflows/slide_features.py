@@ -1,35 +1,39 @@
 """Find or make the features that give a slide's prediction, with the boxes that they came from."""
 
+import hashlib
 import tempfile
 from collections.abc import Sequence
+from contextlib import closing, suppress
 from dataclasses import dataclass, field, replace
-from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from torch import Tensor
 
 from histomark.encoders.feature_reader import NoTiles, SlideFeatures, read_features
 from histomark.encoders.feature_writer import stored_attributes
 from histomark.encoders.spec import FeatureSpec
+from histomark.explanations.slide_bags import OneSlide
 from histomark.mil.bags import Bag
 from histomark.mil.model import Model
-from histomark.mil.network import Network
+from histomark.mil.network import TILES_AT_ONCE, Network
 from histomark.mil.tile_bags import TileBags
+from histomark.recipes.settings import Precision
 from histomark.runtime.errors import InputError, SlideError
-from histomark.runtime.outputs import claim
+from histomark.runtime.fingerprints import file_stamps, fingerprint
+from histomark.runtime.outputs import claim, release
+from histomark.runtime.progress import track
 from histomark.slides.annotations import regions_file
 from histomark.slides.frames import Origin
 from histomark.slides.reader import Slide, open_slide
-from histomark.slides.sources import SlideSource
+from histomark.slides.sources import SlideSource, slide_files
 from histomark.slides.stains import Normaliser
 from histomark.tiling.extraction import Extraction, feature_stamp
 from histomark.tiling.selection import ChosenTiles, select_tiles
 from histomark.workflows.inputs import check_features
-
-PRECISIONS = ("auto", "float32", "bfloat16", "float16")
 
 
 @dataclass(frozen=True)
@@ -40,7 +44,6 @@ class Entry:
     """
 
     name: str
-    patient: str
     source: SlideSource | None
     features: Path | None = None
     earlier: Path | None = None
@@ -54,7 +57,6 @@ class Located:
     tiles: ChosenTiles
     mpp: float | None
     origin: Origin
-    file: Path | None
     notes: list[str] = field(default_factory=list)
 
 
@@ -66,12 +68,10 @@ class FeatureFinder:
     scratch: Path
     overwrite: bool = False
 
-    def __call__(
-        self, entry: Entry, model: Model, *, to_disk: bool
-    ) -> tuple[Located, dict[Network, Bag]]:
-        """The slide's boxes, and each network's features. Raises SlideError with the cause."""
+    def __call__(self, entry: Entry, model: Model) -> tuple[Located, OneSlide | TileBags]:
+        """The slide's boxes, and its features or pixels. Raises SlideError with the cause."""
         if model.reads_pixels:
-            return self._encode(entry, model.networks)
+            return self._pixels(entry, model)
         path = (
             entry.features or self._reusable(entry, model.features) or self._extract(entry, model)
         )
@@ -83,7 +83,42 @@ class FeatureFinder:
         located = self._locate(entry, path, found)
         assert found.positions is not None
         bag = Bag(torch.from_numpy(found.features), torch.from_numpy(found.positions))
-        return located, dict.fromkeys(model.networks, self._on_disk(bag) if to_disk else bag)
+        return located, OneSlide(bag)
+
+    @torch.no_grad()
+    def features(
+        self, tiles: OneSlide | TileBags, networks: Sequence[Network]
+    ) -> dict[Network, Bag]:
+        """Each network's features. Pixels are decoded once for all of the networks."""
+        if isinstance(tiles, OneSlide):
+            return dict.fromkeys(networks, tiles.bag)
+        (count,), positions = tiles.sizes, []
+        encoded = self._on_disk((len(networks), count, len(networks[0].centre)))
+        with closing(tiles):
+            for start in track(range(0, count, TILES_AT_ONCE), tiles.sources[0].name):
+                rows = np.arange(start, min(start + TILES_AT_ONCE, count))
+                pixels = tiles.read(0, rows)
+                assert pixels.positions is not None
+                positions.append(pixels.positions)
+                for own, network in zip(encoded, networks, strict=True):
+                    own[rows] = network.encode(pixels).tiles.cpu()
+        return {n: Bag(own, torch.cat(positions)) for n, own in zip(networks, encoded, strict=True)}
+
+    def check(self, model: Model) -> FeatureSpec:
+        """Load the encoder, and refuse one whose features would not be the model's."""
+        check_features(model.features, spec := self.task.spec(), "The features of these slides")
+        return spec
+
+    def stamp(self, entry: Entry) -> str:
+        """A digest of the files and settings that the slide's features depend on."""
+        task, source = self.task, entry.source
+        files = [*(slide_files(source) if source else []), entry.features, entry.earlier]
+        with suppress(SlideError):  # reading the slide will say that it has no regions
+            files.append(task.regions and regions_file(task.regions, entry.name))
+        return fingerprint(
+            file_stamps(file for file in files if file and file.is_file()),
+            [source and source.mpp, task.assume_mpp, task.tiles.model_dump(), bool(task.regions)],
+        )
 
     def _reusable(self, entry: Entry, spec: FeatureSpec) -> Path | None:
         """The run's own file, if it was made from this very slide in the way now asked for."""
@@ -95,7 +130,8 @@ class FeatureFinder:
         stored, regions = stored_attributes(entry.earlier), self.task.regions
         regions = regions and regions_file(regions, entry.source.name)
         with self._open(entry.source, stored) as slide:
-            stamps = {feature_stamp(spec, p, entry.source, slide.mpp, regions) for p in PRECISIONS}
+            mpp = slide.mpp
+        stamps = {feature_stamp(spec, p, entry.source, mpp, regions) for p in get_args(Precision)}
         return entry.earlier if stored.get("fingerprint") in stamps else None
 
     def _extract(self, entry: Entry, model: Model) -> Path:
@@ -104,21 +140,19 @@ class FeatureFinder:
                 "This model was trained on features that histomark did not extract, and there is "
                 "no such file for this slide. Give its folder with --features."
             )
-        check_features(model.features, self._claimed, "The features of these slides")
+        # The folder is claimed as `extract` claims it, so that other features are kept. The claim
+        # on the folder around it keeps other runs out from here on.
+        meaning = self.check(model).model_dump(exclude={"encoder"})
+        claim(self.task.out, "extract", meaning, results=["*.h5"], overwrite=self.overwrite)
+        release(self.task.out)
         if (status := self.task(entry.source)).status != "ok":
             raise NoTiles(status.message or "No tissue was found.")
         return self.task.target(entry.source.name)
 
-    @cached_property
-    def _claimed(self) -> FeatureSpec:
-        """The folder is claimed as `extract` claims it, so that other features are kept."""
-        spec = self.task.spec()
-        meaning = spec.model_dump(exclude={"encoder"})
-        claim(self.task.out, "extract", meaning, results=["*.h5"], overwrite=self.overwrite)
-        return spec
-
     def _open(self, source: SlideSource, stored: dict[str, Any]) -> Slide:
-        """A slide that states no pixel size keeps the one that its features were made with."""
+        """A slide keeps a pixel size that was given or assumed when its features were made."""
+        if source.mpp is None and stored.get("mpp_source") == "given by the user":
+            source = replace(source, mpp=float(stored["slide_mpp"]))
         assumed = self.task.assume_mpp or stored.get("slide_mpp")
         return open_slide(source, assume_mpp=assumed and float(assumed), icc=self.task.tiles.icc)
 
@@ -130,7 +164,7 @@ class FeatureFinder:
         if entry.source is None:
             coords, side = _boxes(found, path, mpp := mpp or self.task.assume_mpp)
             notes = [] if stored else [_NO_ORIGIN]
-            return Located(None, ChosenTiles(coords, side, "", colours), mpp, (x, y), path, notes)
+            return Located(None, ChosenTiles(coords, side, "", colours), mpp, (x, y), notes)
         with self._open(entry.source, stored) as slide:
             coords, side = _boxes(found, path, mpp := mpp or slide.mpp)
             size = slide.width, slide.height
@@ -140,13 +174,10 @@ class FeatureFinder:
                     f"{size[1]} pixels. Give the slide that those features were made from."
                 )
             source, tiles = replace(entry.source, mpp=mpp), ChosenTiles(coords, side, "", colours)
-            return Located(source, tiles, mpp, slide.origin, path)
+            return Located(source, tiles, mpp, slide.origin)
 
-    @torch.no_grad()
-    def _encode(
-        self, entry: Entry, networks: Sequence[Network]
-    ) -> tuple[Located, dict[Network, Bag]]:
-        task, backbone = self.task, networks[0].backbone
+    def _pixels(self, entry: Entry, model: Model) -> tuple[Located, TileBags]:
+        task, backbone = self.task, model.networks[0].backbone
         assert entry.source is not None
         assert backbone is not None
         try:
@@ -161,11 +192,9 @@ class FeatureFinder:
         except InputError as error:
             self._check_tissue(entry.source)
             raise SlideError(str(error).removeprefix("No slide can be used. ")) from None
-        bags = {network: self._on_disk(network.read(pixels, 0)) for network in networks}
-        pixels.close()
         with self._open(entry.source, {}) as slide:
             source = replace(entry.source, mpp=slide.mpp)
-            return Located(source, pixels.chosen[0], slide.mpp, slide.origin, None), bags
+            return Located(source, pixels.chosen[0], slide.mpp, slide.origin), pixels
 
     def _check_tissue(self, source: SlideSource) -> None:
         task = self.task
@@ -175,13 +204,17 @@ class FeatureFinder:
         if not len(chosen.coords):
             raise NoTiles(chosen.note or "No tissue was found.")
 
-    def _on_disk(self, bag: Bag) -> Bag:
-        """The bag in a nameless file, so that many slides or networks need no more memory."""
+    def _on_disk(self, shape: tuple[int, ...]) -> Tensor:
+        """An array in a nameless file, so that many networks need no more memory than one."""
         self.scratch.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryFile(dir=self.scratch) as file:
-            mapped = np.memmap(file, np.float32, "w+", shape=tuple(bag.tiles.shape))
-        mapped[:] = bag.tiles.numpy()
-        return Bag(torch.from_numpy(mapped), bag.positions)
+            return torch.from_numpy(np.memmap(file, np.float32, "w+", shape=shape))
+
+
+def content_digest(tiles: OneSlide | TileBags) -> str:
+    """The digest under which a run's `slides.csv` knows this slide, whatever its name."""
+    sample = tiles.read(0, np.unique(np.linspace(0, tiles.sizes[0] - 1, 4).astype(int))).tiles
+    return hashlib.sha256(sample.numpy().tobytes()).hexdigest()[:16]
 
 
 _NO_ORIGIN = (
