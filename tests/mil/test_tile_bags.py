@@ -113,3 +113,9 @@ def test_memory_and_open_slides_do_not_grow_with_the_cohort(source, monkeypatch)
 
     assert peak_bytes(4) + slide_bytes > peak_bytes(20)
     assert (max(most), still_open) == (1, set())
+
+
+def test_colours_that_could_not_be_normalised_are_reported(source, monkeypatch, caplog):
+    monkeypatch.setattr("histomark.tiling.selection.slide_stains", lambda *_: None)
+    TileBags([source], TileSettings(size_um=64, stain="macenko"), 64)
+    assert "a: Colours were not normalised" in caplog.text

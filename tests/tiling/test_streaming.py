@@ -1,5 +1,6 @@
 import shutil
 from collections import Counter
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -9,6 +10,7 @@ from histomark.cohorts.slide_lists import resolve_slides
 from histomark.encoders.dino.settings import DinoSettings
 from histomark.encoders.dino.views import MultiCrop
 from histomark.recipes.tiles import TileSettings
+from histomark.tiling.selection import ChosenTiles
 from histomark.tiling.streaming import TileListing, TileStream
 
 
@@ -46,3 +48,13 @@ def test_a_lost_slide_is_noted_and_a_lost_disk_stops_the_run(stream):
         source.path.unlink()
     with pytest.raises(InputError, match="no longer be read"):
         list(stream.batches([range(24)], 0))
+
+
+def test_tiles_are_listed_again_when_the_tumour_classifier_changes(stream, monkeypatch):
+    listing = TileListing(stream.listing.folder, TileSettings(tumour="one-folder"))
+    for count in (3, 5):
+        chosen = ChosenTiles(np.zeros((count, 2), np.int64), 64)
+        monkeypatch.setattr("histomark.tiling.streaming.select_tiles", Mock(return_value=chosen))
+        revision = Mock(return_value=f"digest:{count}")
+        monkeypatch.setattr("histomark.tiling.selection.classifier_revision", revision)
+        assert listing(stream.sources[0]).tiles == count

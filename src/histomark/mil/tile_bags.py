@@ -120,7 +120,7 @@ def _checked(
     with spread.start() as run, progress("Choosing tiles", len(sources)) as advance:
         for status in run.each(partial(attempt, check), sources):
             statuses[status.slide] = status
-            if status.status != "ok" or status.details["damaged"]:
+            if status.message:
                 log.warning("%s: %s", status.slide, status.message)
             advance(1)
     return statuses

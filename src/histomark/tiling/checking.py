@@ -49,5 +49,5 @@ class TileCheck:
         message = " ".join(filter(None, [*notes, *slide.warnings]))
         if not count:
             return SlideStatus(source.name, "no_tissue", 0, slide.mpp, message or "No tiles.")
-        details = {"chosen": replace(chosen, coords=chosen.coords[intact]), "damaged": damaged}
+        details = {"chosen": replace(chosen, coords=chosen.coords[intact])}
         return SlideStatus(source.name, "ok", count, slide.mpp, message, details)

@@ -41,6 +41,7 @@ if TYPE_CHECKING:
 Batch = tuple[NDArray[np.int64], NDArray[np.float32]]
 
 _WRITTEN_ROWS = 256
+_OUTDATED = ".h5.outdated"
 
 
 def feature_spec(backbone: "Backbone", tiles: TileSettings, regions: bool) -> FeatureSpec:
@@ -94,20 +95,22 @@ class Extraction:
         target, spec = self.target(source.name), self.spec()
         seconds = {"read_wait_s": 0.0, "model_s": 0.0}
         regions = regions_file(self.regions, source.name) if self.regions else None
+
+        def stamp(mpp: float) -> str:
+            return feature_stamp(spec, self.encoder.precision, source, mpp, regions)
+
+        # Checked before opening too, which a changed slide may fail. A missing one has not changed.
+        if (mpp := stored_attributes(target).get("slide_mpp")) and source.path.exists():
+            _keep_if(stamp(mpp.item()), target)
         with open_slide(source, assume_mpp=self.assume_mpp, icc=self.tiles.icc) as slide:
-            stamp = feature_stamp(spec, self.encoder.precision, source, slide.mpp, regions)
-            skipped = stored_attributes(target).get("fingerprint") == stamp
-            # Should this slide fail, its old features must be neither used nor lost.
-            outdated = target.with_suffix(".h5.outdated")
-            if not skipped:
-                with suppress(FileNotFoundError):
-                    target.replace(outdated)
+            current = stamp(slide.mpp)
+            if not (skipped := _keep_if(current, target)):
                 file: Any  # h5py takes an open file wherever it takes a path
                 with atomic_path(target) as partial, DeferredFile(partial) as file:
                     facts = self._extract(slide, regions, spec, file, seconds)
-                    add_attributes(file, facts | {"fingerprint": stamp})
+                    add_attributes(file, facts | {"fingerprint": current})
                     file.check()
-            outdated.unlink(missing_ok=True)
+            target.with_suffix(_OUTDATED).unlink(missing_ok=True)
         stored = stored_attributes(target)
         return SlideStatus(
             source.name,
@@ -158,6 +161,15 @@ class Extraction:
             "precision": encoder.precision,
             "message": " ".join(filter(None, [*notes, *slide.warnings])),
         }
+
+
+def _keep_if(stamp: str, target: Path) -> bool:
+    """Whether the file has this stamp. If not it is renamed, so as to be neither used nor lost."""
+    if stored_attributes(target).get("fingerprint") == stamp:
+        return True
+    with suppress(FileNotFoundError):
+        target.replace(target.with_suffix(_OUTDATED))
+    return False
 
 
 def _encode(

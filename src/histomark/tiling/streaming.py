@@ -18,7 +18,7 @@ from histomark.runtime.runner import SlideStatus
 from histomark.slides.annotations import regions_file
 from histomark.slides.reader import DamagedRegion, open_slide
 from histomark.slides.sources import SlideSource, slide_files
-from histomark.tiling.selection import select_tiles
+from histomark.tiling.selection import select_tiles, stored_settings
 
 FORMAT_VERSION = 1
 
@@ -46,7 +46,7 @@ class TileListing:
         with open_slide(source, assume_mpp=self.assume_mpp, icc=self.tiles.icc) as slide:
             stamp = fingerprint(
                 FORMAT_VERSION,
-                self.tiles.model_dump(),
+                stored_settings(self.tiles).model_dump(),
                 file_stamps(slide_files(source)),
                 slide.mpp,
                 regions and file_digest(regions),
