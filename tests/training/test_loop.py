@@ -86,3 +86,15 @@ def test_gradients_can_be_changed_before_the_update():
     )
     assert torch.equal(model[0].weight, network()[0].weight)
     assert not torch.equal(model[2].weight, network()[2].weight)
+
+
+def test_a_checkpoint_that_holds_code_is_refused_and_not_run(tmp_path):
+    class Touch:
+        def __reduce__(self):
+            return (tmp_path / "ran").touch, ()
+
+    model = network()
+    torch.save({"network": Touch()}, tmp_path / "c")
+    with pytest.raises(InputError, match="Delete it"):
+        fit(model, steps_of(model), OptimiserSettings(), seed=0, checkpoint=tmp_path / "c")
+    assert not (tmp_path / "ran").exists()

@@ -72,7 +72,7 @@ def fit(
     history: list[Epoch] = []
     best: dict[str, Tensor] = {}
     if checkpoint is not None and checkpoint.exists():
-        saved = torch.load(checkpoint, map_location="cpu", weights_only=True)
+        saved = _read_checkpoint(checkpoint)
         network.load_state_dict(saved["network"])
         optimiser.load_state_dict(saved["optimiser"])
         history, best = [Epoch(**epoch) for epoch in saved["history"]], saved["best"]
@@ -104,6 +104,16 @@ def fit(
         network.load_state_dict(best)
     network.eval()
     return history
+
+
+def _read_checkpoint(path: Path) -> dict[str, Any]:
+    try:
+        return torch.load(path, map_location="cpu", weights_only=True)
+    except Exception:  # torch has many errors for these, and one advises running the file's code
+        raise InputError(
+            f"The checkpoint {path} is damaged, or holds more than weights. Delete it, and run "
+            "the command again."
+        ) from None
 
 
 def _update(
