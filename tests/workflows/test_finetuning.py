@@ -1,6 +1,7 @@
 """The BiAMIL and HypOxNet recipes from end to end, with narrow random backbones."""
 
 import numpy as np
+import pandas as pd
 import pytest
 import timm
 import torch
@@ -82,6 +83,26 @@ def test_the_recipes_learn_a_planted_signal_from_stored_features(tmp_path, recip
         folds=2,
     )
     assert run.metrics["auroc"]["value"] > 0.85
+
+
+def test_a_saved_model_predicts_from_pixels_what_its_run_did(drawn, tiny_encoder, tmp_path):
+    small = {"tiles.overlap": 0, "bags.size": 4, "aggregator.width": 16, "encoder.input_px": 32}
+    histomark.train(
+        drawn / "cohort.csv",
+        tmp_path / "run",
+        target="atypia",
+        slides=drawn / "slides",
+        recipe="biamil",
+        encoder=tiny_encoder,
+        settings=small | {"optimiser.epochs": 1, "optimiser.inner_folds": 2},
+        folds=2,
+        test_share=0.125,
+    )
+    aside = pd.read_csv(tmp_path / "run" / "test" / "slides.csv")
+    expected = pd.read_csv(tmp_path / "run" / "test" / "predictions.csv")["probability"]
+    found = histomark.predict(tmp_path / "run", aside["path"], tmp_path / "new").predictions
+    assert expected.nunique() == 2
+    np.testing.assert_allclose(found["probability"], expected, rtol=1e-6)
 
 
 class HugeSlide:

@@ -4,6 +4,7 @@ import shutil
 import numpy as np
 import pandas as pd
 import pytest
+import torch
 
 import histomark
 from tests.support import save_timm_model, write_bags
@@ -96,3 +97,34 @@ def test_training_from_slides_equals_extracting_first(run, drawn, tiny_encoder, 
     options |= {"slides": drawn / "slides", "settings": ["tiles.size_um=64"]}
     histomark.train(drawn / "cohort.csv", tmp_path, **options)
     assert (tmp_path / "predictions.csv").read_text() == (run / "predictions.csv").read_text()
+
+
+def test_slides_read_another_way_make_another_run(run, drawn, tmp_path):
+    slide = drawn / "slides" / "P001-HE.svs"
+    (regions := tmp_path / "regions").mkdir()
+
+    def predict(side_px, **options):
+        corners = [[0, 0], [side_px, 0], [side_px, side_px], [0, side_px], [0, 0]]
+        outline = {"type": "Feature", "geometry": {"type": "Polygon", "coordinates": [corners]}}
+        (regions / "P001-HE.geojson").write_text(json.dumps(outline))
+        return histomark.predict(run, slide, tmp_path / "out", regions=regions, **options)
+
+    predict(700)
+    predict(700)
+    with pytest.raises(histomark.InputError, match="differs in 'regions'"):
+        predict(400)
+    with pytest.raises(histomark.InputError, match="differs in 'assume_mpp'"):
+        predict(700, assume_mpp=0.5)
+
+
+def test_a_pickle_among_an_encoders_weights_is_never_run(run, drawn, tiny_encoder, tmp_path):
+    class Touch:
+        def __reduce__(self):
+            return (tmp_path / "ran").touch, ()
+
+    (weights := tmp_path / "weights").mkdir()
+    shutil.copy(tiny_encoder / "config.json", weights)
+    torch.save({"cls_token": Touch()}, weights / "pytorch_model.bin")
+    with pytest.raises(histomark.InputError, match="damaged"):
+        histomark.predict(run, drawn / "slides", tmp_path / "out", weights=weights)
+    assert not (tmp_path / "ran").exists()

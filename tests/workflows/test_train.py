@@ -1,4 +1,5 @@
 import json
+import re
 
 import numpy as np
 import pandas as pd
@@ -125,3 +126,64 @@ def test_real_cohort(target, floor, data, tmp_path):
         recipe="linear",
     )
     assert result.metrics["auroc"]["value"] >= floor
+
+
+def test_names_of_slides_classes_and_targets_stay_text(tmp_path):
+    table, texts = write_bags(tmp_path), ["<script>", "=1+1", "../x"]
+    for row, name in enumerate(texts[:2]):
+        (tmp_path / "features" / f"{table.at[row, 'slide']}.pt").rename(
+            tmp_path / "features" / f"{name}.pt"
+        )
+        table.at[row, "slide"] = name
+    table = table.assign(**dict.fromkeys(texts, texts * 20), site=np.repeat(texts, 20))
+    table.to_csv(tmp_path / "cohort.csv", index=False)
+    before = set(tmp_path.iterdir())
+    run = train(tmp_path, target=texts, folds=2).folder
+    options = {"table": tmp_path / "cohort.csv", "allow_training_patients": True}
+    new = histomark.predict(run, tmp_path / "features", tmp_path / "new", **options)
+
+    assert set(tmp_path.iterdir()) - before == {run, new.folder}
+    assert list(new.runs) == ["_script_", "_1+1", "_x"]
+    assert set(new.predictions["truth"]) == set(texts)
+    for path in [*run.rglob("*.*"), *new.folder.rglob("*.*")]:
+        if path.suffix in (".html", ".svg"):
+            assert "<script" not in re.sub("<!--.*?-->", "", path.read_text()), path
+        elif path.suffix == ".csv":
+            cells = pd.read_csv(path, header=None, dtype=str, keep_default_na=False).stack()
+            assert not cells.str.startswith("=").any(), path
+
+
+def test_files_that_train_did_not_write_are_kept(tmp_path):
+    write_bags(tmp_path)
+    own = [tmp_path / "checkpoints" / "mine.pt", tmp_path / "test" / "slides.csv"]
+    for path in own:
+        path.parent.mkdir()
+        path.write_text("mine")
+    with pytest.raises(histomark.InputError, match=r"slides\.csv"):
+        train(tmp_path, ".", test_share=0.25)
+    train(tmp_path, ".")
+    assert [path.read_text() for path in own] == ["mine", "mine"]
+
+
+def test_a_replaced_run_leaves_no_test_results(tmp_path):
+    write_bags(tmp_path)
+    run = train(tmp_path, test_share=0.25, folds=2).folder
+    train(tmp_path, repeats=2, folds=2, overwrite=True)
+    assert not list((run / "test").rglob("*.*"))
+
+
+def test_no_input_is_written_over_even_with_overwrite(tmp_path):
+    write_bags(tmp_path)
+    run = train(tmp_path).folder
+    with pytest.raises(histomark.InputError, match="its own input"):
+        train(tmp_path, folds_from=run / "folds.csv", overwrite=True)
+    with pytest.raises(histomark.InputError, match="its own input"):
+        histomark.predict(run, tmp_path / "features", run, overwrite=True)
+
+
+def test_survival_is_refused_with_one_bag_an_update(tmp_path):
+    """Cox's loss of one patient is 0 whatever the weights, so nothing would be learned."""
+    table = write_bags(tmp_path)
+    table.assign(months=table.index + 1).to_csv(tmp_path / "cohort.csv", index=False)
+    with pytest.raises(histomark.InputError, match=r"optimiser\.batch"):
+        train(tmp_path, recipe="hypoxnet", target="months", event="label")

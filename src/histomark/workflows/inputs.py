@@ -6,6 +6,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -21,11 +22,11 @@ from histomark.mil.bags import FeatureBags
 from histomark.mil.model import Model
 from histomark.mil.network import Network
 from histomark.mil.tile_bags import TileBags
-from histomark.runtime.errors import InputError, some
-from histomark.runtime.fingerprints import file_stamps, fingerprint
+from histomark.runtime.errors import InputError, SlideError, some
+from histomark.runtime.fingerprints import file_digest, file_stamps, fingerprint
 from histomark.runtime.progress import track
 from histomark.runtime.spread import Spread
-from histomark.slides.annotations import regions_folder
+from histomark.slides.annotations import regions_file, regions_folder
 from histomark.slides.sources import SlideSource, find_slides
 from histomark.tiling.extraction import Extraction, feature_spec
 from histomark.workflows.extract import run_extraction
@@ -72,13 +73,10 @@ class Opened:
                 "--allow-identical-slides."
             )
 
-    def stamp(self, task: Extraction) -> str:
+    @property
+    def stamp(self) -> str:
         """A digest of the very tiles that were opened, for checkpoints to be kept under."""
-        regions = sorted(task.regions.iterdir()) if task.regions else []
-        files = file_stamps([*self.bags.paths, *regions])
-        return fingerprint(
-            files, self.bags.sizes, task.assume_mpp, self.cohort.slides["mpp"].tolist()
-        )
+        return fingerprint(file_stamps(self.bags.paths), self.bags.sizes)
 
     @torch.no_grad()
     def mean_features(self, network: Network, slides: Iterable[int]) -> Tensor:
@@ -102,9 +100,9 @@ class Inputs:
     @classmethod
     def of_features(cls, inputs: Paths) -> "Inputs":
         """The feature files among files and folders."""
-        if not (files := find_feature_files(_paths(inputs))):
+        if not (files := find_feature_files(as_paths(inputs))):
             raise InputError(
-                f"There are no .h5 or .pt files in {some(_paths(inputs))}. Give the folder that "
+                f"There are no .h5 or .pt files in {some(as_paths(inputs))}. Give the folder that "
                 "`histomark extract` wrote, or another tool's feature files."
             )
         return cls(files, {})
@@ -112,13 +110,13 @@ class Inputs:
     @classmethod
     def of_slides(cls, inputs: Paths) -> "Inputs":
         """The slides in files, folders and tables."""
-        sources = resolve_slides(_paths(inputs))
+        sources = resolve_slides(as_paths(inputs))
         return cls([(s.name, s.path) for s in sources], {s.path: s for s in sources})
 
     @classmethod
     def for_model(cls, inputs: Paths, model: Model, out: Path) -> "Inputs":
         """Tell slides from feature files. What an earlier run wrote in `out` is neither."""
-        paths, own = _paths(inputs), (out / "features").resolve()
+        paths, own = as_paths(inputs), (out / "features").resolve()
         features = [f for f in find_feature_files(paths) if f[1].resolve().parent != own]
         if model.reads_pixels:
             try:
@@ -161,10 +159,7 @@ class Inputs:
         """
         if not self.sources:
             return _open_features(cohort, 0)
-        sources = [
-            replace(self.sources[row.path], mpp=row.mpp) if row.mpp > 0 else self.sources[row.path]
-            for row in cohort.slides.itertuples()
-        ]
+        sources = self._sources_of(cohort)
         if backbone is not None:
             tiles = TileBags(
                 sources,
@@ -188,6 +183,29 @@ class Inputs:
         if cohort.slides.empty:
             raise InputError(f"No slide gave any tiles. {next(iter(unusable.values()))}")
         return _open_features(cohort, int((status["status"] == "failed").sum()))
+
+    def identity(self, cohort: Cohort, task: Extraction) -> dict[str, Any]:
+        """What a run's results owe to a matched cohort, and to the way its slides are read."""
+        slides = cohort.slides
+        identity: dict[str, Any] = {
+            "cohort": fingerprint(cohort.patients.to_csv(), slides[["slide", "patient"]].to_csv()),
+            "files": fingerprint(file_stamps(slides["path"])),
+        }
+        if self.sources:
+            sources = self._sources_of(cohort)
+            identity |= {
+                "mpp": fingerprint([source.mpp for source in sources]),
+                "assume_mpp": task.assume_mpp,
+                "regions": task.regions and _outlines_digest(task.regions, sources),
+            }
+        return identity
+
+    def _sources_of(self, cohort: Cohort) -> list[SlideSource]:
+        """The cohort's slides, with the pixel sizes that its table gives."""
+        return [
+            replace(self.sources[row.path], mpp=row.mpp) if row.mpp > 0 else self.sources[row.path]
+            for row in cohort.slides.itertuples()
+        ]
 
     @staticmethod
     def spec(task: Extraction, backbone: Backbone | None) -> FeatureSpec:
@@ -234,6 +252,14 @@ def check_features(needed: FeatureSpec, given: FeatureSpec, subject: str) -> Non
         )
 
 
+def _outlines_digest(regions: Path, sources: Sequence[SlideSource]) -> str:
+    digests = {}
+    for source in sources:
+        with suppress(SlideError, OSError):  # that slide fails when it is read, with the reason
+            digests[source.name] = file_digest(regions_file(regions, source.name))
+    return fingerprint(digests)
+
+
 def _open_features(cohort: Cohort, failed: int) -> Opened:
     bags = FeatureBags(list(cohort.slides["path"]))
     return Opened(_without(cohort, bags.unusable), bags, bags.spec, failed + bags.damaged)
@@ -246,5 +272,6 @@ def _without(cohort: Cohort, unusable: dict[Path, str]) -> Cohort:
     return cohort
 
 
-def _paths(inputs: Paths) -> list[Path]:
+def as_paths(inputs: Paths) -> list[Path]:
+    """One path or several, as a list."""
     return [Path(path) for path in ([inputs] if isinstance(inputs, str | Path) else inputs)]

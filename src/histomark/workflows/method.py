@@ -14,8 +14,8 @@ from histomark.training.loop import seeded
 from histomark.workflows.inputs import Opened
 
 
-def check_recipe(recipe: Recipe, *, from_pixels: bool) -> None:
-    """Refuse settings that are wrong in themselves."""
+def check_recipe(recipe: Recipe, *, from_pixels: bool, survival: bool) -> None:
+    """Refuse settings that are wrong in themselves, or for this kind of input or target."""
     check_augmentations(recipe.bags.augment)
     if from_pixels and recipe.encoder.precision == "int8":
         raise InputError("An encoder cannot be fine-tuned in int8. Set encoder.finetune=false.")
@@ -27,6 +27,11 @@ def check_recipe(recipe: Recipe, *, from_pixels: bool) -> None:
             raise InputError(
                 f"The aggregator '{part.name}' is fitted to fixed features, so it cannot fine-tune "
                 "an encoder. Set encoder.finetune=false, or choose a recipe such as abmil."
+            )
+        if survival and recipe.optimiser.batch == 1 and not isinstance(trial, PooledAggregator):
+            raise InputError(
+                "Survival is learned by comparing the patients of an update, so optimiser.batch=1 "
+                "would learn nothing. Add --set optimiser.batch=32."
             )
 
 

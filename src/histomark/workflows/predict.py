@@ -14,12 +14,12 @@ from histomark.mil.model import Model
 from histomark.mil.model_file import load_model, model_folder
 from histomark.runtime.errors import InputError, some
 from histomark.runtime.files import read_csv, read_json
-from histomark.runtime.fingerprints import file_digest, file_stamps, fingerprint
+from histomark.runtime.fingerprints import file_digest
 from histomark.runtime.outputs import claim, clear
 from histomark.training.devices import pick_device
 from histomark.workflows.application import apply_model
 from histomark.workflows.evaluation import Questions
-from histomark.workflows.inputs import Inputs, Paths, check_features, extraction_for
+from histomark.workflows.inputs import Inputs, Paths, as_paths, check_features, extraction_for
 from histomark.workflows.method import check_positions
 from histomark.workflows.results import RESULTS, Result, gather, output_patterns, run_names
 
@@ -52,7 +52,7 @@ def predict(
     chooses the slides and pools them by patient. If it has the target, the model is also scored.
     Without a table each slide is one patient, except that TCGA barcodes are pooled.
     """
-    run, out, hardware = Path(run), Path(out), pick_device(device)
+    run, inputs, out, hardware = Path(run), as_paths(inputs), Path(out), pick_device(device)
     models = {name: load_model(run / name, hardware, weights) for name in run_names(run)}
     first = next(iter(models.values()))
     new = Inputs.for_model(inputs, first, out)
@@ -85,14 +85,11 @@ def predict(
 
     task = extraction_for(first, out / "features", weights, tumour, assume_mpp, regions, device)
     backbone = first.networks[0].backbone
-    identity = {
-        "model": [file_digest(model_folder(run / name) / "model.json") for name in models],
-        "files": fingerprint(file_stamps(cohort.slides["path"])),
-        "cohort": fingerprint(
-            cohort.patients.to_csv(), cohort.slides[["slide", "patient"]].to_csv()
-        ),
-    } | asdict(questions)
-    results = output_patterns(out, models, RESULTS, [table, slide_table])
+    folders = [model_folder(run / name) for name in models]
+    identity = {"model": [file_digest(folder / "model.json") for folder in folders]}
+    identity |= new.identity(cohort, task) | asdict(questions)
+    read = [table, slide_table, *inputs, *(run / name / "slides.csv" for name in models)]
+    results = output_patterns(out, models, RESULTS, read)
     if new.sources:
         check_features(first.features, new.spec(task, backbone), "The features of these slides")
         claim(out, "predict", identity, results=results, overwrite=overwrite)

@@ -1,6 +1,7 @@
 """`train`: cross-validate a recipe on a cohort, and save the model."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import asdict, replace
 from pathlib import Path
 
@@ -14,18 +15,24 @@ from histomark.mil.sampling import make_sampler
 from histomark.mil.targets import Target, describe_target
 from histomark.recipes.loading import Changes, load_recipe, parse_changes
 from histomark.runtime.errors import InputError, some
-from histomark.runtime.fingerprints import file_stamps, fingerprint
+from histomark.runtime.fingerprints import fingerprint
 from histomark.runtime.outputs import claim, clear
 from histomark.runtime.progress import log
 from histomark.slides.annotations import regions_folder
 from histomark.tiling.extraction import Extraction
 from histomark.training.devices import pick_device
 from histomark.workflows.evaluation import Questions
-from histomark.workflows.inputs import Inputs, Paths, column_names
+from histomark.workflows.inputs import Inputs, Paths, as_paths, column_names
 from histomark.workflows.method import as_stored, check_positions, check_recipe, departures
 from histomark.workflows.results import Result, folder_names, gather, output_patterns, run_names
 from histomark.workflows.splitting import Splitting
-from histomark.workflows.training_run import OUTPUTS, make_examples, train_one
+from histomark.workflows.training_run import (
+    OUTPUTS,
+    TEST_OUTPUTS,
+    clear_run,
+    make_examples,
+    train_one,
+)
 
 MAX_SEED = 2**31
 
@@ -77,14 +84,14 @@ def train(
     or to a folder in it for each of several targets or repeats. The options are those of
     `histomark train`. An interrupted run goes on from its last epoch when it is run again.
     """
-    out = Path(out)
+    out, slides = Path(out), as_paths(slides or ())
     _check_numbers(coverage, sensitivity, repeats, seed)
     options = {"encoder.name": encoder, "encoder.weights": weights, "tiles.tumour": tumour}
     given = {key: str(value) for key, value in options.items() if value is not None}
     inputs = _inputs(features, slides, bool(given or regions))
     method = load_recipe(recipe, parse_changes(settings) | given)
     from_pixels = bool(inputs.sources) and method.encoder.finetune
-    check_recipe(method, from_pixels=from_pixels)
+    check_recipe(method, from_pixels=from_pixels, survival=bool(event))
     published = Path(folds_from) if folds_from else None
     splitting = Splitting(
         folds, hold_out_sites, published, test_share, test_where, method.optimiser.inner_folds
@@ -122,17 +129,16 @@ def train(
     identity = {
         "targets": [goal.model_dump() for goal in targets],
         "recipe": method.model_dump(exclude={"encoder": {"weights"}}),
-        "cohort": fingerprint(
-            cohort.patients.to_csv(), cohort.slides[["slide", "patient"]].to_csv()
-        ),
-        "files": fingerprint(file_stamps(cohort.slides["path"])),
         "folds": fingerprint([splits.folds.tolist() for splits, _ in planned]),
         "seed": seed,
         "model_inputs": joined,
         "coverage": coverage,
         "sensitivity": sensitivity,
-    } | asdict(questions)
-    results = output_patterns(out, runs, OUTPUTS, [table, slide_table])
+    }
+    identity |= inputs.identity(cohort, task_of_slides) | asdict(questions)
+    written = [*OUTPUTS, *(TEST_OUTPUTS if test_share or test_where else ())]
+    read = [table, slide_table, folds_from, *slides, encoder, weights, tumour]
+    results = output_patterns(out, runs, written, read)
     if inputs.sources:
         identity["features"] = inputs.spec(task_of_slides, backbone).model_dump()
         claim(out, "train", identity, results=results, overwrite=overwrite)
@@ -147,7 +153,7 @@ def train(
     differences = [] if inputs.sources else departures(method, opened.spec)
     clinical = clinical_values(cohort, joined) if joined else None
     learner = Learner(as_stored(method, opened.spec), coverage, sensitivity, clinical)
-    resume = out / "checkpoints" / fingerprint(identity, opened.stamp(task_of_slides))
+    resume = out / "checkpoints" / fingerprint(identity, opened.stamp)
     earlier, finished = run_names(out), {}
     for (name, (goal, _)), split in zip(runs.items(), planned, strict=True):
         log.info("Training %s (%s) with the recipe %s", name or goal.name, goal.kind, method.name)
@@ -157,10 +163,17 @@ def train(
         finished[name] = train_one(
             out / name, opened, examples, goal, resuming, split, questions, notes
         )
-    clear(out, ["checkpoints"])
+    _clear_checkpoints(out / "checkpoints")
     for replaced in {"", *earlier} - set(runs):
-        clear(out / replaced, OUTPUTS)
+        clear_run(out / replaced)
     return gather(out, finished)
+
+
+def _clear_checkpoints(folder: Path) -> None:
+    """Remove those of every run, each under its digest, and none of the user's own files."""
+    clear(folder, ["[0-9a-f]" * len(fingerprint())])
+    with suppress(OSError):
+        folder.rmdir()
 
 
 def _check_numbers(coverage: float, sensitivity: float, repeats: int, seed: int) -> None:

@@ -1,5 +1,6 @@
 """Cross-validate one target with one seed, and save its model and results."""
 
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -18,7 +19,7 @@ from histomark.mil.network import Network
 from histomark.mil.sampling import Sampler
 from histomark.mil.splits import NO_FOLD, Splits
 from histomark.mil.targets import Target
-from histomark.runtime.files import write_csv
+from histomark.runtime.files import read_json, write_csv
 from histomark.runtime.outputs import RECORD, clear
 from histomark.stats.familiarity import Familiarity, fit_familiarity
 from histomark.stats.intervals import Estimate
@@ -30,6 +31,16 @@ from histomark.workflows.results import RESULTS, Result, save_results, score_tab
 from histomark.workflows.splitting import Mask
 
 OUTPUTS = (*RESULTS, "folds.csv", "model")
+TEST_OUTPUTS = tuple(f"test/{name}" for name in RESULTS)
+
+
+def clear_run(out: Path) -> None:
+    """Remove an earlier run. A folder `test` that it did not write is someone else's."""
+    with suppress(OSError, ValueError, KeyError, TypeError):
+        had_test = read_json(out / "summary.json")["test_patients"]
+        if had_test and not (out / "test" / RECORD).exists():
+            clear(out, TEST_OUTPUTS)
+    clear(out, OUTPUTS)
 
 
 def make_examples(
@@ -102,9 +113,7 @@ def train_one(
         "test_patients": int(set_aside.sum()),
         "notes": notes,
     }
-    clear(out, OUTPUTS)
-    if not (out / "test" / RECORD).exists():  # else it is another command's
-        clear(out / "test", RESULTS)
+    clear_run(out)
     save_model(model, out / "model")
     write_csv(out / "folds.csv", table["fold"].rename_axis("patient").reset_index())
     if set_aside.any():
