@@ -30,7 +30,7 @@ if TYPE_CHECKING:
     from histomark.workflows.segmenter_test import segmenter_test
     from histomark.workflows.segmenter_train import segmenter_train
     from histomark.workflows.train import train
-    from histomark.workflows.tumour import tumour_map
+    from histomark.workflows.tumour_map import tumour_map
 
 __all__ = [
     "HistomarkError",
@@ -61,7 +61,7 @@ __all__ = [
 ]
 
 # A function lives in the workflow module of its own name, except for these.
-_MODULES = {"tumour_map": "tumour", "list_encoders": "listings", "list_recipes": "listings"}
+_MODULES = {"list_encoders": "listings", "list_recipes": "listings"}
 
 
 def __getattr__(name: str) -> Any:

@@ -8,7 +8,6 @@ import pandas as pd
 import pytest
 import typer.main
 
-import histomark
 from histomark.cli.main import app
 from histomark.synthetic.tumour import draw_tumour_slide
 from tests.support import save_timm_model

@@ -110,7 +110,7 @@ def test_code_in_a_model_folder_is_not_run(tmp_path):
     (tmp_path / "custom.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
     mapping = {"AutoConfig": "custom.Config", "AutoModel": "custom.Model"}
     (tmp_path / "config.json").write_text(json.dumps({"model_type": "own", "auto_map": mapping}))
-    with pytest.raises(InputError):
+    with pytest.raises(InputError, match="never run"):
         load_backbone(EncoderSettings(name=str(tmp_path)))
     assert not (tmp_path / "ran").exists()
 

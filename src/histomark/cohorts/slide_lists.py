@@ -14,6 +14,7 @@ from histomark.cohorts.sheets import is_table
 from histomark.cohorts.tables import Table, read_table
 from histomark.cohorts.tcga import parse_barcode
 from histomark.runtime.errors import InputError, some
+from histomark.runtime.paths import as_paths
 from histomark.slides.sources import SlideSource, check_unique, find_slides
 
 log = logging.getLogger("histomark")
@@ -27,7 +28,7 @@ def resolve_slides(inputs: Iterable[str | Path] | str | Path) -> list[SlideSourc
     A table selects from the folders that come with it, or else from its own folder, and its
     `mpp` column overrides the files' pixel size. A listed slide that is not found has a `problem`.
     """
-    paths = [Path(item) for item in ([inputs] if isinstance(inputs, str | Path) else inputs)]
+    paths = as_paths(inputs)
     tables = [path for path in paths if is_table(path) and not path.is_dir()]
     others = [path for path in paths if path not in tables]
     offered = find_slides(others) if others or not tables else []

@@ -93,7 +93,7 @@ def _use_onednn(network: Any, precision: torch.dtype) -> None:
         network.set_attn_implementation("sdpa" if fused else "eager")
     for module in network.modules():
         if type(module) is Attention:
-            module.fused_attn = fused
+            module.fused_attn = fused  # type: ignore[misc]
     for owner, name, layer in _linear_layers(network):
         is_first = type(owner) is Mlp and name == "fc1"
         gelu = is_first and getattr(owner.act, "approximate", "") == "none"

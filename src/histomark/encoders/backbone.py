@@ -1,5 +1,6 @@
 """Build the network that turns a tile's pixels into one feature vector."""
 
+import re
 from dataclasses import replace
 from typing import Any
 
@@ -131,4 +132,7 @@ def _resize(backbone: Backbone, input_px: int) -> None:
 
 
 def _brief(error: Exception) -> str:
+    # The libraries' own messages advise running what the files hold.
+    if re.search("trust_remote_code|weights_only", str(error)):
+        return "it needs code or pickled objects of its own, which are never run"
     return " ".join(str(error).split())[:300]

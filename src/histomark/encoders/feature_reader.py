@@ -14,14 +14,10 @@ from numpy.typing import NDArray
 
 from histomark.encoders.feature_writer import FORMAT_VERSION
 from histomark.encoders.spec import FeatureSpec
-from histomark.runtime.errors import InputError, SlideError
+from histomark.runtime.errors import InputError, NoTiles, SlideError
 
 SUFFIXES = (".h5", ".pt")
 MAX_VALUES = 1_000_000_000
-
-
-class NoTiles(SlideError):
-    """The file is sound, but its slide had no tissue."""
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """Bags of tiles, and the feature files that they are read from."""
 
+import hashlib
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -12,11 +13,11 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from histomark.encoders.feature_reader import NoTiles, read_features
+from histomark.encoders.feature_reader import read_features
 from histomark.encoders.feature_rows import FeatureRows
 from histomark.encoders.spec import FeatureSpec
 from histomark.mil.aggregator import Batch
-from histomark.runtime.errors import InputError, SlideError
+from histomark.runtime.errors import InputError, NoTiles, SlideError
 from histomark.runtime.memory import Turnover
 from histomark.runtime.progress import log, track
 
@@ -116,6 +117,12 @@ class FeatureBags:
         return Bag(
             torch.from_numpy(features[rows]), None if positions is None else positions[index]
         )
+
+
+def content_digest(source: BagSource, slide: int) -> str:
+    """A digest of a few of the slide's tiles, which stays the same when its file is renamed."""
+    rows = np.unique(np.linspace(0, source.sizes[slide] - 1, 4).astype(int))
+    return hashlib.sha256(source.read(slide, rows).tiles.numpy().tobytes()).hexdigest()[:16]
 
 
 def collate(bags: Sequence[Bag], device: torch.device) -> Batch:

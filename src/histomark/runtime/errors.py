@@ -15,6 +15,10 @@ class SlideError(HistomarkError):
     """One slide cannot be processed. The rest of the cohort goes on."""
 
 
+class NoTiles(SlideError):
+    """The file is sound, but its slide had no tissue."""
+
+
 class DiskFull(HistomarkError):
     """There is no room for a result, so the command stops."""
 

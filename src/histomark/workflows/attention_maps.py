@@ -1,6 +1,6 @@
 """`attention`: what each head of an encoder looks at in a few tiles."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
@@ -20,6 +20,7 @@ from histomark.reports.head_attention import write_report
 from histomark.runtime.errors import InputError, SlideError
 from histomark.runtime.files import atomic_path
 from histomark.runtime.outputs import claim, clear
+from histomark.runtime.paths import Paths
 from histomark.runtime.runner import SlideStatus, run_slides
 from histomark.slides.pixel_size import check_assumed
 from histomark.slides.reader import Slide, open_slide
@@ -35,7 +36,7 @@ Point = tuple[int, int]
 
 
 def attention_maps(
-    slides: str | Path | Iterable[str | Path],
+    slides: Paths,
     out: str | Path,
     *,
     encoder: str | Path,

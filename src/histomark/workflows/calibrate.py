@@ -24,10 +24,11 @@ from histomark.ihc.settings import Scoring, load_scoring
 from histomark.runtime.errors import InputError, SlideError, some
 from histomark.runtime.files import write_csv, write_json
 from histomark.runtime.outputs import claim, clear
+from histomark.runtime.paths import Paths
 from histomark.slides.annotations import regions_file
 from histomark.slides.reader import open_slide
 from histomark.slides.sources import SlideSource
-from histomark.workflows.cells import RESULTS, Paths, plan_cells
+from histomark.workflows.cells import RESULTS, plan_cells
 from histomark.workflows.score import TABLES, ScoreSlide, run_scoring
 from histomark.workflows.slide_cells import FindCells
 

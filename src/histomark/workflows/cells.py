@@ -1,6 +1,6 @@
 """`cells`: slides in, one table of cells for each."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import cast
 
@@ -14,13 +14,12 @@ from histomark.cytology.stains import check_stain
 from histomark.ihc.settings import Scoring, load_scoring
 from histomark.runtime.errors import InputError
 from histomark.runtime.outputs import claim
+from histomark.runtime.paths import Paths, as_paths
 from histomark.runtime.spread import STALL_S, Spread
 from histomark.slides.annotations import regions_folder
 from histomark.slides.pixel_size import check_assumed
 from histomark.slides.sources import SlideSource
 from histomark.workflows.slide_cells import FindCells
-
-Paths = str | Path | Iterable[str | Path]
 
 RESULTS = ("status.csv", "cells", "outlines", "records", "*.geojson")
 
@@ -92,7 +91,7 @@ def plan_cells(
     """Check the options that `cells`, `score` and `calibrate` share, and list the slides."""
     check_assumed(assume_mpp)
     checked_stain, region_files = check_stain(stain), regions_folder(regions)
-    folders = tuple(map(Path, [segmenter] if isinstance(segmenter, str | Path) else segmenter))
+    folders = tuple(as_paths(segmenter))
     if outlines not in (None, "cells", "nuclei") or (outlines and cells is None):
         raise InputError(f"--outlines is '{outlines}'. Give cells or nuclei, along with --cells.")
     if not 128 <= tile_px <= 4096:

@@ -20,12 +20,12 @@ from histomark.runtime.errors import InputError, SlideError, some
 from histomark.runtime.files import atomic_path, write_csv
 from histomark.runtime.fingerprints import file_stamps
 from histomark.runtime.outputs import claim, clear
+from histomark.runtime.paths import Paths, as_paths
 from histomark.runtime.runner import SlideStatus, run_slides
 from histomark.slides.backend import Pixels
 from histomark.slides.pixel_size import check_assumed
 from histomark.slides.reader import open_slide
 from histomark.slides.sources import SlideSource, slide_files
-from histomark.workflows.inputs import Paths
 from histomark.workflows.slide_records import Made, SlideRecord
 
 MAX_CLUSTERS = 1000
@@ -50,7 +50,7 @@ def cluster_map(
     if not 1 <= clusters <= MAX_CLUSTERS:
         raise InputError(f"--clusters {clusters}: choose a number from 1 to {MAX_CLUSTERS}.")
     check_assumed(assume_mpp)
-    paths = [Path(path) for path in ([features] if isinstance(features, str | Path) else features)]
+    paths = as_paths(features)
     pairs = _pair(paths, resolve_slides(slides) if slides else [])
     out = Path(out)
     settings = {"clusters": clusters, "over_slides": bool(slides)}

@@ -15,6 +15,7 @@ from histomark.runtime.errors import InputError
 from histomark.runtime.files import write_csv, write_json
 from histomark.runtime.fingerprints import file_digest
 from histomark.runtime.outputs import claim, clear
+from histomark.runtime.paths import as_paths
 from histomark.stats.intervals import Estimate
 from histomark.stats.metrics import binary_metrics
 from histomark.stats.paired import Floats, bootstrap_estimate, holm, interval_p, resample
@@ -63,7 +64,7 @@ def compare(
     out, (fewest, most) = Path(out), BOOTSTRAP_LIMITS
     if not fewest <= bootstraps <= most or seed < 0:
         raise InputError(f"Give --bootstraps from {fewest} to {most:,}, and --seed from 0 up.")
-    scored = read_runs([Path(run) for run in ([runs] if isinstance(runs, str | Path) else runs)])
+    scored = read_runs(as_paths(runs))
     if (out / "predictions.csv").exists() or (out / "runs.csv").exists():
         raise InputError(f"{out} holds a run, whose report would be replaced. Choose another -o.")
     settings = {"to_first": to_first, "bootstraps": bootstraps, "seed": seed}

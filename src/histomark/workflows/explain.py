@@ -22,6 +22,7 @@ from histomark.reports.slide_explanation import Wording, write_slide_page
 from histomark.runtime.errors import InputError
 from histomark.runtime.files import atomic_path, write_csv
 from histomark.runtime.outputs import claim, clear
+from histomark.runtime.paths import Paths
 from histomark.runtime.runner import SlideStatus
 from histomark.runtime.spread import STALL_S, Spread
 from histomark.slides.geojson import write_geojson
@@ -29,7 +30,6 @@ from histomark.slides.shapes import Annotation
 from histomark.training.devices import pick_device
 from histomark.workflows.explained_cohort import POOLED, ExplainedCohort
 from histomark.workflows.explained_slides import Case, ExplainedSlide, Explainer
-from histomark.workflows.inputs import Paths
 from histomark.workflows.slide_records import Made, SlideRecord
 
 MAX_TOP, MAX_COPIES = 48, 100

@@ -24,12 +24,13 @@ from histomark.runtime.errors import InputError, SlideError, some
 from histomark.runtime.fingerprints import file_digest, fingerprint
 from histomark.runtime.ledger import Summarise
 from histomark.runtime.outputs import claim
+from histomark.runtime.paths import Paths, as_paths
 from histomark.runtime.runner import SlideStatus
 from histomark.runtime.spread import Spread
 from histomark.slides.pixel_size import check_assumed
 from histomark.slides.sources import SlideSource, check_unique
 from histomark.workflows.explained_slides import Case, Explainer, ModelFile, Patient, Reading
-from histomark.workflows.inputs import Inputs, Paths, check_features, extraction_for
+from histomark.workflows.inputs import Inputs, check_features, extraction_for
 from histomark.workflows.run_record import RunRecord, choose_run
 from histomark.workflows.slide_features import Entry, FeatureFinder
 from histomark.workflows.slide_records import Made, SlideRecord
@@ -227,8 +228,8 @@ def _find(
 ) -> tuple[list[SlideSource], list[tuple[str, Path]]]:
     """The slides and the feature files. A folder that holds both counts as one of slides."""
     slides: list[Path] = []
-    stored = _paths(features or [])
-    for path in _paths(inputs):
+    stored = as_paths(features or [])
+    for path in as_paths(inputs):
         only_features = bool(find_feature_files([path]))
         if only_features and path.is_dir():
             with suppress(InputError):
@@ -238,10 +239,6 @@ def _find(
     if model.reads_pixels and files:
         raise InputError("This model has its own encoder, so it needs slides, and no features.")
     return resolve_slides(slides) if slides or not files else [], files
-
-
-def _paths(inputs: Paths) -> list[Path]:
-    return [Path(path) for path in ([inputs] if isinstance(inputs, str | Path) else inputs)]
 
 
 def _as_in_run(cohort: Cohort, record: RunRecord) -> Cohort:

@@ -13,6 +13,7 @@ from torch import Tensor
 from histomark.explanations.evidence import Values, own_scores, tile_attention, tile_evidence
 from histomark.explanations.margin import Margin
 from histomark.explanations.slide_bags import SlideBags
+from histomark.mil.bags import content_digest
 from histomark.mil.model import Model
 from histomark.mil.model_file import load_model
 from histomark.runtime.errors import SlideError, some
@@ -20,7 +21,7 @@ from histomark.runtime.fingerprints import fingerprint
 from histomark.slides.reader import Slide, open_slide
 from histomark.training.devices import pick_device
 from histomark.workflows.results import score_table
-from histomark.workflows.slide_features import Entry, FeatureFinder, Located, content_digest
+from histomark.workflows.slide_features import Entry, FeatureFinder, Located
 
 SAME_PREDICTION = 1e-3
 
@@ -214,7 +215,7 @@ class Explainer:
         model = self.model
         located, tiles = self.finder(case.entry, model)
         known = [case.patient.fold, *(reading.fold for reading in case.pool.values() if reading)]
-        fold = _one_fold(known, self.held_out.get(content_digest(tiles), ()))
+        fold = _one_fold(known, self.held_out.get(content_digest(tiles, 0), ()))
         model = replace(model, folds=[model.folds[fold - 1]]) if fold else model
         return located, SlideBags(model, self.finder.features(tiles, model.networks)), fold
 

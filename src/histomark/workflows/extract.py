@@ -1,6 +1,6 @@
 """`extract`: slides in, one file of tile features for each."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 import pandas as pd
@@ -8,6 +8,7 @@ import pandas as pd
 from histomark.cohorts.slide_lists import resolve_slides
 from histomark.recipes.loading import Changes, load_recipe, parse_changes
 from histomark.runtime.outputs import claim
+from histomark.runtime.paths import Paths
 from histomark.runtime.progress import log
 from histomark.runtime.spread import STALL_S, Spread
 from histomark.slides.annotations import regions_folder
@@ -17,7 +18,7 @@ from histomark.tiling.extraction import Extraction
 
 
 def extract(
-    slides: str | Path | Iterable[str | Path],
+    slides: Paths,
     out: str | Path,
     *,
     encoder: str | Path | None = None,

@@ -1,6 +1,5 @@
 """What `train` and `predict` read: feature files, slides to extract, or slides as pixels."""
 
-import hashlib
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -18,12 +17,13 @@ from histomark.encoders.backbone import Backbone
 from histomark.encoders.feature_reader import find_feature_files
 from histomark.encoders.inference import load_encoder
 from histomark.encoders.spec import FeatureSpec
-from histomark.mil.bags import FeatureBags
+from histomark.mil.bags import FeatureBags, content_digest
 from histomark.mil.model import Model
 from histomark.mil.network import Network
 from histomark.mil.tile_bags import TileBags
 from histomark.runtime.errors import InputError, SlideError, some
 from histomark.runtime.fingerprints import file_digest, file_stamps, fingerprint
+from histomark.runtime.paths import Paths, as_paths
 from histomark.runtime.progress import track
 from histomark.runtime.spread import Spread
 from histomark.slides.annotations import regions_file, regions_folder
@@ -32,8 +32,6 @@ from histomark.tiling.extraction import Extraction, feature_spec
 from histomark.workflows.extract import run_extraction
 
 DESCRIBING_TILES = 256
-
-Paths = str | Path | Iterable[str | Path]
 
 
 @dataclass(frozen=True)
@@ -54,12 +52,8 @@ class Opened:
 
     @cached_property
     def digests(self) -> list[str]:
-        """A digest of each slide's content, which stays the same when its file is renamed."""
-        samples = (
-            self.bags.read(slide, np.unique(np.linspace(0, size - 1, 4).astype(int))).tiles
-            for slide, size in enumerate(self.bags.sizes)
-        )
-        return [hashlib.sha256(tiles.numpy().tobytes()).hexdigest()[:16] for tiles in samples]
+        """A digest of each slide's content."""
+        return [content_digest(self.bags, slide) for slide in range(len(self.bags.sizes))]
 
     def refuse_identical_slides(self) -> None:
         """One slide under two patients could be on both sides of a fold."""
@@ -270,8 +264,3 @@ def _without(cohort: Cohort, unusable: dict[Path, str]) -> Cohort:
         if path in unusable:
             cohort = cohort.drop_slides([slide], unusable[path])
     return cohort
-
-
-def as_paths(inputs: Paths) -> list[Path]:
-    """One path or several, as a list."""
-    return [Path(path) for path in ([inputs] if isinstance(inputs, str | Path) else inputs)]

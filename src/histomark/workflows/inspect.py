@@ -1,6 +1,5 @@
 """`histomark inspect`: check a cohort's slides before spending compute on them."""
 
-from collections.abc import Iterable
 from dataclasses import asdict, dataclass, fields
 from importlib.metadata import version
 from pathlib import Path
@@ -14,6 +13,7 @@ from histomark.reports.inspection import draw_thumbnail, write_report
 from histomark.runtime.files import read_json, write_json
 from histomark.runtime.fingerprints import file_digest, file_stamps, fingerprint
 from histomark.runtime.outputs import claim, clear
+from histomark.runtime.paths import Paths
 from histomark.runtime.runner import SlideStatus
 from histomark.runtime.spread import STALL_S, Spread
 from histomark.slides.annotations import regions_file, regions_folder
@@ -28,7 +28,7 @@ FORMAT_VERSION = 1
 
 
 def inspect(
-    slides: str | Path | Iterable[str | Path],
+    slides: Paths,
     out: str | Path,
     *,
     assume_mpp: float | None = None,
@@ -50,7 +50,7 @@ def inspect(
     spread = Spread(workers, scheduler, shard, stall_s)
     check_tiling(tile_um)
     check_assumed(assume_mpp)
-    sources = resolve_slides([slides] if isinstance(slides, str | Path) else slides)
+    sources = resolve_slides(slides)
     out = Path(out)
     folder = regions_folder(regions)
     settings = {"tile_um": float(tile_um), "keep_fat": keep_fat, "regions": folder is not None}

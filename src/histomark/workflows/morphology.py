@@ -13,9 +13,9 @@ from histomark.explanations.cell_files import find_cell_files
 from histomark.explanations.tile_choice import TileChoice
 from histomark.runtime.errors import InputError, some
 from histomark.runtime.outputs import claim, clear
+from histomark.runtime.paths import Paths, as_paths
 from histomark.runtime.spread import STALL_S, Spread
 from histomark.workflows.explained_cohort import POOLED, ExplainedCohort
-from histomark.workflows.inputs import Paths
 from histomark.workflows.morphology_cohort import MorphologyResult, compare_cohort
 from histomark.workflows.morphology_slides import MeasureTiles, has_attention
 
@@ -72,7 +72,7 @@ def morphology(
     out, by = Path(out), by.lower()
     spread = Spread(workers, scheduler, shard, stall_s, device)
     choice = TileChoice(tiles.lower(), share, confidence, max_tiles, seed)
-    segmenters = tuple(map(Path, [segmenter] if isinstance(segmenter, str | Path) else segmenter))
+    segmenters = tuple(as_paths(segmenter))
     outlined = _check_cells(cells, outlines, segmenters, out)
     _check_options(by, clusters, texture_mpp, umap)
     cell_files = None if cells is None else find_cell_files(Path(cells), outlined)

@@ -16,10 +16,11 @@ from histomark.runtime.errors import InputError, some
 from histomark.runtime.files import read_csv, read_json
 from histomark.runtime.fingerprints import file_digest
 from histomark.runtime.outputs import claim, clear
+from histomark.runtime.paths import Paths, as_paths
 from histomark.training.devices import pick_device
 from histomark.workflows.application import apply_model
 from histomark.workflows.evaluation import Questions
-from histomark.workflows.inputs import Inputs, Paths, as_paths, check_features, extraction_for
+from histomark.workflows.inputs import Inputs, check_features, extraction_for
 from histomark.workflows.method import check_positions
 from histomark.workflows.results import RESULTS, Result, gather, output_patterns, run_names
 

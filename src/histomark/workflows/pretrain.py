@@ -1,6 +1,6 @@
 """`pretrain`: unlabelled slides in, an encoder out."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -26,6 +26,7 @@ from histomark.runtime.errors import InputError, some
 from histomark.runtime.files import read_csv, write_csv
 from histomark.runtime.fingerprints import file_digest, fingerprint
 from histomark.runtime.outputs import claim, clear
+from histomark.runtime.paths import Paths
 from histomark.runtime.progress import log, progress, track
 from histomark.runtime.runner import attempt, run_slides
 from histomark.slides.annotations import regions_folder
@@ -60,7 +61,7 @@ class Pretraining:
 
 
 def pretrain(
-    slides: str | Path | Iterable[str | Path],
+    slides: Paths,
     out: str | Path,
     *,
     start_from: str | Path | None = None,

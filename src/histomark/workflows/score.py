@@ -18,10 +18,11 @@ from histomark.recipes.loading import Changes, parse_changes
 from histomark.reports.scoring import draw_slide, write_report
 from histomark.runtime.files import read_json, write_csv, write_json
 from histomark.runtime.outputs import claim, clear
+from histomark.runtime.paths import Paths
 from histomark.runtime.spread import STALL_S, CohortRun, Spread
 from histomark.slides.reader import Slide
 from histomark.slides.sources import SlideSource
-from histomark.workflows.cells import RESULTS, Paths, plan_cells
+from histomark.workflows.cells import RESULTS, plan_cells
 from histomark.workflows.slide_cells import FindCells, Record
 
 Rows = list[Record]

@@ -14,13 +14,6 @@ from histomark.slides.annotations import regions_file
 from histomark.slides.reader import Slide
 from histomark.slides.sources import SlideSource, slide_files
 
-Paths = str | Path | Iterable[str | Path]
-
-
-def path_list(given: Paths) -> list[Path]:
-    """One path or several, as a list."""
-    return [Path(path) for path in ([given] if isinstance(given, str | Path) else given)]
-
 
 def class_list(classes: str | Iterable[str | int]) -> tuple[str, ...]:
     """Class names or mask values, given singly or with commas between them."""

@@ -17,6 +17,7 @@ from histomark.runtime.errors import InputError, SlideError, some
 from histomark.runtime.files import read_json, write_json
 from histomark.runtime.fingerprints import file_digest, fingerprint
 from histomark.runtime.outputs import claim
+from histomark.runtime.paths import Paths, as_paths
 from histomark.runtime.progress import log
 from histomark.runtime.runner import SlideStatus, run_slides
 from histomark.segmenters.cascade import Cascade, cascade_revision, load_cascade
@@ -28,7 +29,7 @@ from histomark.slides.annotations import Annotation, read_annotations, write_geo
 from histomark.slides.pixel_size import check_assumed
 from histomark.slides.reader import Slide, open_slide
 from histomark.slides.sources import SlideSource
-from histomark.workflows.segmenter_inputs import Paths, is_saved, path_list, slide_key, slide_stains
+from histomark.workflows.segmenter_inputs import is_saved, slide_key, slide_stains
 
 FORMAT_VERSION = 1
 SIMPLIFY_PX = 0.75
@@ -53,9 +54,9 @@ def segmenter_propose(
     Writes `<slide>.geojson` to `out`: all that was drawn, and the new outlines. Returns the rows
     of `status.csv`. A proposal that was edited since is replaced only with `overwrite`.
     """
-    out, folders = Path(out), tuple(path_list(segmenters))
+    out, folders = Path(out), tuple(as_paths(segmenters))
     check_assumed(assume_mpp)
-    sources = resolve_slides(path_list(slides))
+    sources = resolve_slides(as_paths(slides))
     files = _READER.files(Path(centres), sources)
     if out.resolve() == Path(centres).resolve():
         raise InputError(f"{out} holds the clicked centres. Choose another -o.")

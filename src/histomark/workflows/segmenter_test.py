@@ -14,6 +14,7 @@ from histomark.reports.segmenter import summary_line, write_test_report
 from histomark.runtime.errors import InputError, some
 from histomark.runtime.files import read_json, write_csv, write_json
 from histomark.runtime.outputs import claim, clear
+from histomark.runtime.paths import Paths, as_paths
 from histomark.runtime.progress import log
 from histomark.runtime.runner import SlideStatus, attempt, run_slides
 from histomark.segmenters.agreement import pair_table, summarise
@@ -36,13 +37,7 @@ from histomark.slides.pixel_size import check_assumed
 from histomark.slides.reader import open_slide
 from histomark.slides.sources import SlideSource
 from histomark.workflows.segmenter_fields import CompareSlide
-from histomark.workflows.segmenter_inputs import (
-    Paths,
-    check_tumour_options,
-    class_list,
-    nothing_marked,
-    path_list,
-)
+from histomark.workflows.segmenter_inputs import check_tumour_options, class_list, nothing_marked
 from histomark.workflows.tumour_test import evaluate_tumour
 
 RESULTS = ("agreement.csv", "fields.csv", "metrics.json", "report.html", "figures")
@@ -72,7 +67,7 @@ def segmenter_test(
     refused, unless `allow_seen`. Writes `metrics.json`, `agreement.csv`, `fields.csv`,
     `status.csv` and `report.html` to `out`, and returns the metrics.
     """
-    out, folders = Path(out), path_list(segmenters)
+    out, folders = Path(out), as_paths(segmenters)
     task, given_stain = _task(task, folders), None if stain is None else check_stain(stain)
     check_assumed(assume_mpp)
     reader = MarkupReader(
@@ -80,10 +75,10 @@ def segmenter_test(
     )
     if task == "tumour":
         check_tumour_options(reader, allow_seen=allow_seen)
-        reference, *others = path_list(annotations)
+        reference, *others = as_paths(annotations)
         status = evaluate_tumour(
             folders[0],
-            path_list(slides),
+            as_paths(slides),
             reference,
             out,
             annotators=others,
@@ -93,12 +88,12 @@ def segmenter_test(
             overwrite=overwrite,
         )
         return read_json(out / "metrics.json") | {"failed": int(sum(status["status"] == "failed"))}
-    sources = resolve_slides(path_list(slides))
-    files = _annotators(reader, path_list(annotations), sources)
+    sources = resolve_slides(as_paths(slides))
+    files = _annotators(reader, as_paths(annotations), sources)
     if bare := [source.name for source in sources if source.name not in files]:
         log.warning("Not annotated, so left out: %s", some(bare))
     sources = [source for source in sources if source.name in files]
-    patients = stated_patients(path_list(slides), sources)
+    patients = stated_patients(as_paths(slides), sources)
 
     signatures, stains = _first_look(sources, files, reader, assume_mpp)
     finder = UntrainedFinder(given_stain or pd.Series(stains).mode()[0])
@@ -117,7 +112,7 @@ def segmenter_test(
         "task": task,
         "stain": finder.stain,
         "segmenters": cascade_revision(folders),
-        "annotations": [str(path.resolve()) for path in path_list(annotations)],
+        "annotations": [str(path.resolve()) for path in as_paths(annotations)],
         "slides": list(patients),
         "reading": [outlines, reader.classes, complete, unlabelled, regions, assume_mpp],
     }

@@ -17,6 +17,7 @@ from histomark.runtime.errors import InputError, SlideError, some
 from histomark.runtime.files import write_csv, write_json
 from histomark.runtime.fingerprints import file_digest, fingerprint
 from histomark.runtime.outputs import claim, clear
+from histomark.runtime.paths import Paths, as_paths
 from histomark.runtime.progress import log, progress, track
 from histomark.segmenters.fitting import choose_threshold, fit_unet
 from histomark.segmenters.markup_files import MarkupReader
@@ -38,11 +39,9 @@ from histomark.slides.sources import SlideSource
 from histomark.training.devices import pick_device
 from histomark.training.loop import Epoch
 from histomark.workflows.segmenter_inputs import (
-    Paths,
     check_tumour_options,
     class_list,
     nothing_marked,
-    path_list,
     slide_key,
 )
 from histomark.workflows.tumour_train import train_tumour
@@ -82,10 +81,10 @@ def segmenter_train(
         task, outlines, class_list(classes), complete, unlabelled, regions_folder(regions)
     )
     if task == "tumour":
-        check_tumour_options(reader, more_folders=len(path_list(annotations)) != 1)
+        check_tumour_options(reader, more_folders=len(as_paths(annotations)) != 1)
         status = train_tumour(
-            path_list(slides),
-            path_list(annotations)[0],
+            as_paths(slides),
+            as_paths(annotations)[0],
             out,
             encoder=encoder,
             weights=weights,
@@ -104,10 +103,10 @@ def segmenter_train(
     named = {key: v for key, v in {"backbone": encoder, "epochs": epochs}.items() if v is not None}
     chosen, where = unet_settings(task, parse_changes(settings) | named), pick_device(device)
     check_assumed(assume_mpp)
-    sources = resolve_slides(path_list(slides))
-    files = _annotation_files(reader, path_list(annotations), sources)
+    sources = resolve_slides(as_paths(slides))
+    files = _annotation_files(reader, as_paths(annotations), sources)
     sources = [source for source in sources if source.name in files]
-    patients = stated_patients(path_list(slides), sources)
+    patients = stated_patients(as_paths(slides), sources)
     backbone = backbone_file(chosen, None if weights is None else Path(weights))
 
     with tempfile.TemporaryDirectory(prefix="histomark-") as scratch:

@@ -1,10 +1,9 @@
 """The task that `cells`, `score` and `calibrate` run on each slide."""
 
 import math
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import asdict, dataclass
 from functools import lru_cache
-from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
@@ -23,13 +22,13 @@ from histomark.cytology.untrained import UntrainedFinder
 from histomark.ihc.settings import Scoring
 from histomark.runtime.cores import available_cores
 from histomark.runtime.errors import SlideError
-from histomark.runtime.files import read_json, write_json
-from histomark.runtime.fingerprints import file_digest, file_stamps, fingerprint
+from histomark.runtime.fingerprints import file_digest, file_stamps
 from histomark.runtime.runner import SlideStatus
 from histomark.slides.annotations import read_regions, regions_file
 from histomark.slides.reader import Slide, open_slide
 from histomark.slides.shapes import MAX_COORDINATE
 from histomark.slides.sources import SlideSource, slide_files
+from histomark.workflows.slide_records import Made, SlideRecord
 
 Record = dict[str, Any]
 
@@ -87,30 +86,14 @@ class FindCells:
             raise SlideError(source.problem)
         regions = None if self.regions is None else regions_file(self.regions, source.name)
         export = self._export(source)
-        key = fingerprint(
-            [FORMAT_VERSION, version("histomark"), type(self).__name__, self.meaning()],
+        files = {kind: self.path(kind, source.name) for kind in _FILES}
+        return SlideRecord(source.name, self.path("records", source.name), files).refresh(
+            lambda: self._make(source, regions, export),
+            [FORMAT_VERSION, type(self).__name__, self.meaning()],
             file_stamps([*slide_files(source), *([export] if export else [])]),
             [source.mpp, self.assume_mpp, self.geojson, self.tile_px],
             regions and file_digest(regions),
         )
-        record = self._saved(source.name)
-        if record.get("fingerprint") != key or not all(
-            self.path(kind, source.name).exists() for kind in record["files"]
-        ):
-            if record:  # with none, the files may be those that a twin of this run is writing
-                self._remove(source.name, ["records", *_FILES])
-            if self.has_slide(source):
-                with open_slide(source, assume_mpp=self.assume_mpp) as slide:
-                    record = self._process(source.name, slide, regions, export)
-            else:
-                record = self._process(source.name, None, regions, export)
-            record["files"] = ["cells", "outlines"] if "cells" in record else []
-            if record["files"] and self.geojson and record["mpp"]:
-                record["files"].append("geojson")
-            self._remove(source.name, set(_FILES) - set(record["files"]))
-            record |= {"format_version": FORMAT_VERSION, "fingerprint": key}
-            write_json(self.path("records", source.name), record)
-        return SlideStatus(**record["status"])
 
     def finish(self, name: str, slide: Slide | None, record: Record) -> None:
         """What follows once a slide's cell table is written."""
@@ -123,9 +106,15 @@ class FindCells:
             batches = stream_cells(table, self.path("outlines", name))
             write_cell_geojson(self.path("geojson", name), batches, record["mpp"], record["origin"])
 
+    def _make(self, source: SlideSource, regions: Path | None, export: Path | None) -> Made:
+        if not self.has_slide(source):
+            return self._process(source.name, None, regions, export)
+        with open_slide(source, assume_mpp=self.assume_mpp) as slide:
+            return self._process(source.name, slide, regions, export)
+
     def _process(
         self, name: str, slide: Slide | None, regions: Path | None, export: Path | None
-    ) -> Record:
+    ) -> Made:
         record: Record = {
             "stain": self.stain,
             "cells_from": self.cells_from,
@@ -151,7 +140,8 @@ class FindCells:
             "; ".join(notes) if found else f"No tissue was found{where}.",
             details,
         )
-        return record | {"status": asdict(status)}
+        kinds = _FILES if self.geojson and record["mpp"] else ("cells", "outlines")
+        return Made(status, kinds if found else (), record)
 
     def _scan(
         self, slide: Slide, export: Path | None, regions: Path | None, record: Record
@@ -228,16 +218,6 @@ class FindCells:
         if source.name.casefold() not in self.exports:
             raise SlideError(f"--cells has no file for this slide, such as {source.name}.geojson.")
         return self.exports[source.name.casefold()]
-
-    def _remove(self, name: str, kinds: Iterable[str]) -> None:
-        for kind in kinds:
-            self.path(kind, name).unlink(missing_ok=True)
-
-    def _saved(self, name: str) -> Record:
-        try:
-            return dict(read_json(self.path("records", name)))
-        except (OSError, ValueError, TypeError):
-            return {}
 
 
 @lru_cache(maxsize=1)

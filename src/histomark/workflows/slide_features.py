@@ -1,6 +1,5 @@
 """Find or make the features that give a slide's prediction, with the boxes that they came from."""
 
-import hashlib
 import tempfile
 from collections.abc import Sequence
 from contextlib import closing, suppress
@@ -13,7 +12,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from histomark.encoders.feature_reader import NoTiles, SlideFeatures, read_features
+from histomark.encoders.feature_reader import SlideFeatures, read_features
 from histomark.encoders.feature_writer import stored_attributes
 from histomark.encoders.spec import FeatureSpec
 from histomark.explanations.slide_bags import OneSlide
@@ -22,7 +21,7 @@ from histomark.mil.model import Model
 from histomark.mil.network import TILES_AT_ONCE, Network
 from histomark.mil.tile_bags import TileBags
 from histomark.recipes.settings import Precision
-from histomark.runtime.errors import InputError, SlideError
+from histomark.runtime.errors import InputError, NoTiles, SlideError
 from histomark.runtime.fingerprints import file_stamps, fingerprint
 from histomark.runtime.outputs import claim, release
 from histomark.runtime.progress import track
@@ -209,12 +208,6 @@ class FeatureFinder:
         self.scratch.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryFile(dir=self.scratch) as file:
             return torch.from_numpy(np.memmap(file, np.float32, "w+", shape=shape))
-
-
-def content_digest(tiles: OneSlide | TileBags) -> str:
-    """The digest under which a run's `slides.csv` knows this slide, whatever its name."""
-    sample = tiles.read(0, np.unique(np.linspace(0, tiles.sizes[0] - 1, 4).astype(int))).tiles
-    return hashlib.sha256(sample.numpy().tobytes()).hexdigest()[:16]
 
 
 _NO_ORIGIN = (

@@ -8,7 +8,7 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from histomark.encoders.feature_reader import NoTiles
+from histomark.runtime.errors import NoTiles
 from histomark.runtime.files import read_json, write_json
 from histomark.runtime.fingerprints import fingerprint
 from histomark.runtime.runner import SlideStatus

@@ -17,12 +17,13 @@ from histomark.recipes.loading import Changes, load_recipe, parse_changes
 from histomark.runtime.errors import InputError, some
 from histomark.runtime.fingerprints import fingerprint
 from histomark.runtime.outputs import claim, clear
+from histomark.runtime.paths import Paths, as_paths
 from histomark.runtime.progress import log
 from histomark.slides.annotations import regions_folder
 from histomark.tiling.extraction import Extraction
 from histomark.training.devices import pick_device
 from histomark.workflows.evaluation import Questions
-from histomark.workflows.inputs import Inputs, Paths, as_paths, column_names
+from histomark.workflows.inputs import Inputs, column_names
 from histomark.workflows.method import as_stored, check_positions, check_recipe, departures
 from histomark.workflows.results import Result, folder_names, gather, output_patterns, run_names
 from histomark.workflows.splitting import Splitting

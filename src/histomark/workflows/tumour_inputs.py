@@ -7,12 +7,12 @@ import pandas as pd
 
 from histomark.cohorts.slide_lists import resolve_slides
 from histomark.runtime.errors import InputError, some
+from histomark.runtime.paths import Paths, as_paths
 from histomark.runtime.runner import run_slides
 from histomark.segmenters.overlap import stated_patients
 from histomark.slides.pixel_size import check_assumed
 from histomark.slides.sources import SlideSource
 from histomark.tiling.tumour_survey import TumourSurvey
-from histomark.workflows.segmenter_inputs import Paths, path_list
 
 
 def tumour_cohort(
@@ -20,7 +20,7 @@ def tumour_cohort(
 ) -> tuple[list[SlideSource], dict[str, str]]:
     """The slides, and the patient of each one for which a table or a TCGA name gives one."""
     check_assumed(assume_mpp)
-    paths = path_list(slides)
+    paths = as_paths(slides)
     sources = resolve_slides(paths)
     return sources, {name: own for name, own in stated_patients(paths, sources).items() if own}
 

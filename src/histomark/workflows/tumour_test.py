@@ -12,6 +12,7 @@ from histomark.runtime.errors import InputError, some
 from histomark.runtime.files import write_json
 from histomark.runtime.fingerprints import fingerprint
 from histomark.runtime.outputs import claim, clear
+from histomark.runtime.paths import Paths
 from histomark.segmenters.tumour import (
     THRESHOLD,
     classifier_revision,
@@ -22,7 +23,6 @@ from histomark.segmenters.tumour_split import (
     check_unseen,
 )
 from histomark.tiling.tumour_survey import TumourSurvey
-from histomark.workflows.segmenter_inputs import Paths
 from histomark.workflows.tumour_inputs import outline_folders, surveyed, tumour_cohort
 
 

@@ -16,6 +16,7 @@ from histomark.runtime.errors import InputError, some
 from histomark.runtime.files import write_csv
 from histomark.runtime.fingerprints import fingerprint
 from histomark.runtime.outputs import claim, clear
+from histomark.runtime.paths import Paths
 from histomark.segmenters.folder import SPLIT
 from histomark.segmenters.staining import taught_stain
 from histomark.segmenters.tumour import (
@@ -29,7 +30,6 @@ from histomark.tiling.selection import stored_settings
 from histomark.tiling.tumour_survey import TumourSurvey
 from histomark.training.devices import pick_device
 from histomark.training.loop import seeded
-from histomark.workflows.segmenter_inputs import Paths
 from histomark.workflows.tumour_inputs import outline_folders, surveyed, tumour_cohort
 
 DEFAULTS = {

@@ -13,6 +13,7 @@ from histomark.recipes.tiles import TileSettings
 from histomark.reports.tumour import TUMOUR_RGB, write_map
 from histomark.runtime.errors import InputError
 from histomark.runtime.outputs import claim
+from histomark.runtime.paths import Paths
 from histomark.runtime.runner import SlideStatus
 from histomark.runtime.spread import STALL_S, Spread
 from histomark.segmenters.tumour import (
@@ -25,7 +26,6 @@ from histomark.slides.pixel_size import check_assumed
 from histomark.slides.reader import open_slide
 from histomark.slides.sources import SlideSource
 from histomark.tiling.tumour_survey import TumourSurvey
-from histomark.workflows.segmenter_inputs import Paths
 
 
 def tumour_map(
