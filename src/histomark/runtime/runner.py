@@ -54,7 +54,8 @@ def attempt(task: Callable[[S], SlideStatus], slide: S) -> SlideStatus:
     except Exception as error:  # decoders raise what they like on damaged files
         log.debug("%s failed", slide.name, exc_info=True)
         message = f"{type(error).__name__}: {error}"
-    return SlideStatus(slide.name, "failed", message=message)
+    # A path in the message may hold bytes that are not text.
+    return SlideStatus(slide.name, "failed", message=message.encode(errors="replace").decode())
 
 
 def run_slides(
