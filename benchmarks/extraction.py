@@ -7,21 +7,25 @@ small slide has warmed it up. It exits with 1 if a target is missed.
 
 import json
 import re
+import shutil
 import subprocess
 import sys
 import tempfile
 import time
+from operator import itemgetter
 from pathlib import Path
 
 ENCODER, HUB_ID = "dino-vits16", "hf-hub:timm/vit_small_patch16_224.dino"
 MIN_SPEEDUP = {"bfloat16": 4.0, "float32": 1.2}
 MIN_COSINE, MAX_GB, MAX_GROWTH = 0.999, 2.0, 1.1
+ROUNDS = 2
 
 
 def with_histomark(slide: Path, precision: str = "auto") -> int:
     import histomark
 
     out = slide.with_name(f"{slide.stem}-{precision}")
+    shutil.rmtree(out, ignore_errors=True)  # or a second round would skip the slide
     settings = {"encoder.precision": precision}
     return int(histomark.extract(slide, out, encoder=ENCODER, settings=settings)["tiles"].sum())
 
@@ -90,10 +94,18 @@ def measure(peer_python: str) -> dict:
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         draw(folder)
+        slide = folder / "slide.svs"
+        turns = [
+            (child(peer_python, "lazyslide", slide), child(sys.executable, "histomark", slide))
+            for _ in range(ROUNDS)
+        ]
+        theirs, ours = (
+            max(runs, key=itemgetter("tiles_per_s")) for runs in zip(*turns, strict=True)
+        )
         result = {
-            "lazyslide": child(peer_python, "lazyslide", folder / "slide.svs"),
-            "histomark": child(sys.executable, "histomark", folder / "slide.svs", "auto"),
-            "in float32": child(sys.executable, "histomark", folder / "slide.svs", "float32"),
+            "lazyslide": theirs,
+            "histomark": ours,
+            "in float32": child(sys.executable, "histomark", slide, "float32"),
             "ten times the area": child(sys.executable, "histomark", folder / "large.svs", "auto"),
         }
         with (

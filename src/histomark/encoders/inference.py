@@ -11,6 +11,7 @@ from torch import Tensor
 from histomark.encoders.backbone import Backbone, load_backbone
 from histomark.recipes.settings import EncoderSettings
 from histomark.runtime.errors import SlideError
+from histomark.runtime.memory import reuse_freed_blocks
 from histomark.training.devices import pick_device, pick_precision
 
 # Tiles in one pass. A core is fastest while their activations stay in its cache.
@@ -34,6 +35,7 @@ class Encoder:
             quantise(backbone, device, precision)
         accelerate(backbone, device, precision)
         self.backbone, self.device, self._dtype = backbone, device, precision
+        reuse_freed_blocks()
         cores = torch.get_num_threads() if device.type == "cpu" else 1
         self.batch = PASS[device.type] * (PASSES_PER_CORE * cores if device.type == "cpu" else 1)
         self._cores = ThreadPoolExecutor(cores, "encoder", _use_one_thread)

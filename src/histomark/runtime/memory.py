@@ -1,9 +1,19 @@
-"""Give freed memory back to the system."""
+"""Decide when freed memory goes back to the system."""
 
 import ctypes
 import platform
 
+import numpy as np
+
 RETURN_EVERY_BYTES = 200_000_000
+
+
+def reuse_freed_blocks() -> None:
+    """Spare a loop of arrays of a few megabytes the page faults of asking for each anew.
+
+    glibc keeps blocks for reuse up to the size of the largest that it has freed, or 32 MB.
+    """
+    np.empty(32_000_000, np.uint8)
 
 
 class Turnover:
