@@ -14,7 +14,7 @@ import time
 MAX_SLOWDOWN = 1.25
 TCGA = "{data}/tcga-brca/cohort.csv --target thrd --features {data}/tcga-brca/features"
 UCSB = "{data}/ucsb-breast/images --assume-mpp 0.5"
-ALL_CORES, ONE_THREAD = "`train`, 475 TCGA patients", "the same on one thread"
+ALL_CORES, ONE_THREAD = "`train`, 456 TCGA patients", "the same on one thread"
 COMMANDS = {
     "`inspect`, 58 UCSB images": f"inspect {UCSB} -o inspect",
     "`extract` of those, ViT-S": f"extract {UCSB} --encoder dino-vits16 -o features",
