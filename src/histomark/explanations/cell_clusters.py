@@ -10,7 +10,7 @@ from sklearn.cluster import KMeans
 from sklearn.decomposition import PCA
 from sklearn.metrics import pairwise_distances_argmin
 
-from histomark.runtime.errors import InputError
+from histomark.runtime.errors import missing_extra
 
 FEWEST_PER_CLUSTER = 10
 _MOSTLY_KNOWN = 0.5
@@ -59,7 +59,7 @@ def fit_clusters(measures: pd.DataFrame, count: int, seed: int) -> CellClusters 
 def check_umap() -> None:
     """Fail before any work if UMAP is missing. Importing it takes half a minute."""
     if find_spec("umap") is None:
-        raise InputError('--umap needs an extra. Install it with: pip install ".[umap]"')
+        raise missing_extra("--umap", "umap")
 
 
 def lay_out(standardised: pd.DataFrame, *, umap: bool, seed: int) -> NDArray[np.float64]:
