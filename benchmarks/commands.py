@@ -27,7 +27,7 @@ COMMANDS = {
     "`predict`, 749 feature files": "predict tcga {data}/tcga-brca/features -o predict",
     "`score`, 9 HER2 cores": "score {data}/her2-cores/images --assume-mpp 0.3 -o score",
     "`cutpoint`, 686 GBSG2 patients": "cutpoint {data}/survival/gbsg2.csv --time time "
-    "--event cens --readouts progrec,estrec -o cutpoint",
+    "--event cens --event-value 1 --readouts progrec,estrec -o cutpoint",
 }
 
 
