@@ -1,12 +1,17 @@
 import shutil
 import tracemalloc
+import weakref
 
 import numpy as np
 import pytest
 import tifffile
+import torch
 
+from histomark.encoders.backbone import load_backbone
 from histomark.mil import tile_bags
+from histomark.mil.network import Network
 from histomark.mil.tile_bags import TileBags
+from histomark.recipes.settings import AggregatorSettings, EncoderSettings
 from histomark.recipes.tiles import TileSettings
 from histomark.runtime.errors import InputError, SlideError
 from histomark.slides.reader import Slide, open_slide
@@ -113,6 +118,24 @@ def test_memory_and_open_slides_do_not_grow_with_the_cohort(source, monkeypatch)
 
     assert peak_bytes(4) + slide_bytes > peak_bytes(20)
     assert (max(most), still_open) == (1, set())
+
+
+@torch.no_grad()
+def test_encoding_a_slide_keeps_nothing_that_could_pin_its_pixels(source, tiny_encoder):
+    backbone = load_backbone(EncoderSettings(name=str(tiny_encoder)))
+    network = Network(AggregatorSettings(name="linear"), backbone.width, 1, backbone).eval()
+    bags, rows = TileBags([source], TILES, backbone.input_px), np.arange(150) % 64
+    whole, made, alive = network.encode(bags.read(0, rows)), [], []
+
+    def count(_module, _inputs, features):
+        alive.append(sum(earlier() is not None for earlier in made))
+        made.append(weakref.ref(features))
+
+    backbone.register_forward_hook(count)
+    found = network.read(bags, 0, rows)
+    assert alive == [0] * 5
+    torch.testing.assert_close(found.tiles, whole.tiles)
+    assert found.positions.equal(whole.positions)
 
 
 def test_colours_that_could_not_be_normalised_are_reported(source, monkeypatch, caplog):

@@ -68,10 +68,8 @@ class Network(nn.Module):
         if self.backbone is None:
             return source.read(slide, rows)
         rows = np.arange(source.sizes[slide]) if rows is None else rows
-        starts = range(0, len(rows), TILES_AT_ONCE)
-        bags = [self.encode(source.read(slide, rows[i : i + TILES_AT_ONCE])) for i in starts]
-        positions = torch.cat([bag.positions for bag in bags if bag.positions is not None])
-        return Bag(torch.cat([bag.tiles for bag in bags]).cpu(), positions)
+        features = torch.empty(1, len(rows), len(self.centre))
+        return encode_tiles([self], source, slide, rows, features)[0]
 
     def batch(self, bags: Sequence[Bag]) -> Batch:
         """What the aggregator sees of these bags of features."""
@@ -80,6 +78,32 @@ class Network(nn.Module):
 
     def forward(self, bags: Sequence[Bag]) -> Tensor:
         return self.aggregator(self.batch(bags)) - self.offset
+
+
+@torch.no_grad()
+def encode_tiles(
+    networks: Sequence[Network],
+    source: BagSource,
+    slide: int,
+    rows: Rows,
+    features: Tensor,
+    advance: Callable[[int], None] = lambda _: None,
+) -> list[Bag]:
+    """Each network's bag of these tiles, held in `features` (networks, rows, D).
+
+    Nothing made in the loop outlives its turn. A small result that is kept would pin the freed
+    pixels around it in the heap, which would then grow to the size of the slide.
+    """
+    positions = torch.empty(len(rows), 2)
+    for start in range(0, len(rows), TILES_AT_ONCE):
+        part = slice(start, start + TILES_AT_ONCE)
+        pixels = source.read(slide, rows[part])
+        assert pixels.positions is not None
+        positions[part] = pixels.positions
+        for own, network in zip(features, networks, strict=True):
+            own[part] = network.encode(pixels).tiles
+        advance(len(pixels))
+    return [Bag(own, positions) for own in features]
 
 
 @torch.no_grad()

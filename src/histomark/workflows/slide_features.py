@@ -18,13 +18,13 @@ from histomark.encoders.spec import FeatureSpec
 from histomark.explanations.slide_bags import OneSlide
 from histomark.mil.bags import Bag
 from histomark.mil.model import Model
-from histomark.mil.network import TILES_AT_ONCE, Network
+from histomark.mil.network import Network, encode_tiles
 from histomark.mil.tile_bags import TileBags
 from histomark.recipes.settings import Precision
 from histomark.runtime.errors import InputError, NoTiles, SlideError
 from histomark.runtime.fingerprints import file_stamps, fingerprint
 from histomark.runtime.outputs import claim, release
-from histomark.runtime.progress import track
+from histomark.runtime.progress import progress
 from histomark.slides.annotations import regions_file
 from histomark.slides.frames import Origin
 from histomark.slides.reader import Slide, open_slide
@@ -84,24 +84,17 @@ class FeatureFinder:
         bag = Bag(torch.from_numpy(found.features), torch.from_numpy(found.positions))
         return located, OneSlide(bag)
 
-    @torch.no_grad()
     def features(
         self, tiles: OneSlide | TileBags, networks: Sequence[Network]
     ) -> dict[Network, Bag]:
         """Each network's features. Pixels are decoded once for all of the networks."""
         if isinstance(tiles, OneSlide):
             return dict.fromkeys(networks, tiles.bag)
-        (count,), positions = tiles.sizes, []
+        (count,) = tiles.sizes
         encoded = self._on_disk((len(networks), count, len(networks[0].centre)))
-        with closing(tiles):
-            for start in track(range(0, count, TILES_AT_ONCE), tiles.sources[0].name):
-                rows = np.arange(start, min(start + TILES_AT_ONCE, count))
-                pixels = tiles.read(0, rows)
-                assert pixels.positions is not None
-                positions.append(pixels.positions)
-                for own, network in zip(encoded, networks, strict=True):
-                    own[rows] = network.encode(pixels).tiles.cpu()
-        return {n: Bag(own, torch.cat(positions)) for n, own in zip(networks, encoded, strict=True)}
+        with closing(tiles), progress(tiles.sources[0].name, count) as advance:
+            bags = encode_tiles(networks, tiles, 0, np.arange(count), encoded, advance)
+        return dict(zip(networks, bags, strict=True))
 
     def check(self, model: Model) -> FeatureSpec:
         """Load the encoder, and refuse one whose features would not be the model's."""
