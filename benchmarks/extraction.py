@@ -91,42 +91,41 @@ def measure(peer_python: str) -> dict:
     import h5py
     import numpy as np
 
-    with tempfile.TemporaryDirectory() as name:
-        folder = Path(name)
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = Path(scratch)
         draw(folder)
         slide = folder / "slide.svs"
-        turns = [
-            (child(peer_python, "lazyslide", slide), child(sys.executable, "histomark", slide))
-            for _ in range(ROUNDS)
-        ]
-        theirs, ours = (
-            max(runs, key=itemgetter("tiles_per_s")) for runs in zip(*turns, strict=True)
-        )
-        result = {
-            "lazyslide": theirs,
-            "histomark": ours,
-            "in float32": child(sys.executable, "histomark", slide, "float32"),
-            "ten times the area": child(sys.executable, "histomark", folder / "large.svs", "auto"),
+        calls = {
+            "lazyslide": (peer_python, "lazyslide", slide),
+            "histomark": (sys.executable, "histomark", slide),
+            "in float32": (sys.executable, "histomark", slide, "float32"),
+            "ten times the area": (sys.executable, "histomark", folder / "large.svs"),
         }
+        # A shared host has slow spells, so the ceiling is measured throughout, like the runs.
+        turns, ceilings = {name: [] for name in calls}, []
+        for name, call in [*calls.items()] * ROUNDS:
+            turns[name].append(child(*call))
+            ceilings.append({precision: matrix_ceiling(precision) for precision in MIN_SPEEDUP})
+        runs = {name: max(own, key=itemgetter("tiles_per_s")) for name, own in turns.items()}
         with (
             h5py.File(folder / "slide-auto" / "slide.h5") as fast,
             h5py.File(folder / "slide-float32" / "slide.h5") as exact,
         ):
             a, b, precision = fast["features"][()], exact["features"][()], fast.attrs["precision"]
     cosine = (a * b).sum(1) / np.linalg.norm(a, axis=1) / np.linalg.norm(b, axis=1)
-    return {"runs": result, "precision": precision, "cosine": float(cosine.min())}
+    ceiling = max(map(itemgetter(precision), ceilings))
+    return {"runs": runs, "precision": precision, "cosine": cosine.min(), "ceiling": ceiling}
 
 
 def main(peer_python: str) -> int:
     result = measure(peer_python)
-    runs, precision = result["runs"], result["precision"]
+    runs, precision, ceiling = result["runs"], result["precision"], result["ceiling"]
     peer = runs["lazyslide"]["tiles_per_s"]
     print("| run | tiles | tiles a second | speed-up | peak GB |\n|---|---|---|---|---|")
     for name, run in runs.items():
         rate = f"{run['tiles_per_s']:.1f} | {run['tiles_per_s'] / peer:.2f}×"
         print(f"| {name} | {run['tiles']} | {rate} | {run['peak_gb']:.2f} |")
     ours, large = runs["histomark"], runs["ten times the area"]
-    ceiling = matrix_ceiling(precision)
     print(f"\nThe lowest cosine of {precision} to float32 is {result['cosine']:.5f}.")
     share = ours["tiles_per_s"] / ceiling
     print(f"The rate is {share:.0%} of the matrix-product ceiling of {ceiling:.0f} tiles a second.")
