@@ -1,17 +1,15 @@
 """`histomark inspect`: check a cohort's slides before spending compute on them."""
 
-from dataclasses import asdict, dataclass, fields
-from importlib.metadata import version
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from histomark.cohorts.slide_lists import resolve_slides
 from histomark.reports.inspection import draw_thumbnail, write_report
-from histomark.runtime.files import read_json, write_json
-from histomark.runtime.fingerprints import file_digest, file_stamps, fingerprint
+from histomark.runtime.fingerprints import file_digest, file_stamps
 from histomark.runtime.outputs import claim, clear
 from histomark.runtime.paths import Paths
 from histomark.runtime.runner import SlideStatus
@@ -23,8 +21,7 @@ from histomark.slides.pixel_size import check_assumed
 from histomark.slides.quality import measure_focus, quality_warnings
 from histomark.slides.reader import open_slide
 from histomark.slides.sources import SlideSource, slide_files
-
-FORMAT_VERSION = 1
+from histomark.workflows.slide_records import Made, SlideRecord
 
 
 def inspect(
@@ -61,7 +58,7 @@ def inspect(
         rows = [
             {"slide": row.slide, "status": row.status, "message": row.message}
             if row.status == "failed"
-            else read_json(task.record_path(row.slide))
+            else task.shown(row.slide)
             for row in status.itertuples()
         ]
         write_report(out / "report.html", rows, tile_um=tile_um, keep_fat=keep_fat)
@@ -84,27 +81,20 @@ class InspectSlide:
 
     def __call__(self, source: SlideSource) -> SlideStatus:
         regions = None if self.regions is None else regions_file(self.regions, source.name)
-        key = fingerprint(
-            FORMAT_VERSION,
-            version("histomark"),
-            file_stamps(slide_files(source)),
-            source.mpp,
-            regions and file_digest(regions),
-            [self.assume_mpp, self.tile_um, self.keep_fat],
-        )
-        path = self.record_path(source.name)
-        record = _saved(path)
-        if record.get("fingerprint") != key:
-            record = {"format_version": FORMAT_VERSION, "fingerprint": key}
-            record |= self._measure(source, regions)
-            write_json(path, record)
-        return SlideStatus(**{field.name: record[field.name] for field in fields(SlideStatus)})
+        inputs = file_stamps(slide_files(source)), source.mpp, regions and file_digest(regions)
+        options = self.assume_mpp, self.tile_um, self.keep_fat
+        make = partial(self._measure, source, regions)
+        return replace(self._record(source.name).refresh(make, inputs, options), effort={})
 
-    def record_path(self, name: str) -> Path:
-        """Where a slide's results are kept."""
-        return self.records / f"{name}.json"
+    def shown(self, name: str) -> dict[str, object]:
+        """A slide's status and thumbnail."""
+        saved = self._record(name).read()
+        return saved["status"] | {"thumbnail": saved["thumbnail"]}
 
-    def _measure(self, source: SlideSource, regions: Path | None) -> dict[str, Any]:
+    def _record(self, name: str) -> SlideRecord:
+        return SlideRecord(name, self.records / f"{name}.json")
+
+    def _measure(self, source: SlideSource, regions: Path | None) -> Made:
         with open_slide(source, assume_mpp=self.assume_mpp) as slide:
             overview = slide.overview()
             grid = plan_tiles(
@@ -140,11 +130,4 @@ class InspectSlide:
                 "blurred_share": None if blurred is None else round(blurred, 3),
             },
         )
-        return asdict(status) | {"thumbnail": thumbnail}
-
-
-def _saved(path: Path) -> dict[str, Any]:
-    try:
-        return dict(read_json(path))
-    except (OSError, ValueError, TypeError):
-        return {}
+        return Made(status, facts={"thumbnail": thumbnail})
