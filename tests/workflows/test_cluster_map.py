@@ -91,3 +91,12 @@ def test_bad_input_is_refused_before_anything_is_written(slides, tmp_path):
         with pytest.raises(histomark.InputError, match=cause):
             histomark.cluster_map(features, tmp_path / "out", **options)
     assert not (tmp_path / "out").exists()
+
+
+def test_overwriting_leaves_no_map_of_the_earlier_run(tmp_path):
+    for name in "ab":
+        write_file(tmp_path / "in" / f"{name}.h5")
+    histomark.cluster_map(tmp_path / "in", tmp_path / "out", clusters=5)
+    histomark.cluster_map(tmp_path / "in" / "a.h5", tmp_path / "out", clusters=2, overwrite=True)
+    assert {path.stem for path in (tmp_path / "out" / "maps").iterdir()} == {"a"}
+    assert pd.read_csv(tmp_path / "out" / "maps" / "a.csv")["cluster"].max() == 2

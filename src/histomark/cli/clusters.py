@@ -21,10 +21,12 @@ def cluster_map(
     ] = None,
     clusters: Annotated[int, Option(help="The number of clusters in each slide.")] = 50,
     assume_mpp: o.AssumeMpp = None,
+    workers: o.Workers = 1,
+    scheduler: o.Scheduler = None,
+    shard: o.Shard = None,
+    stall_s: o.StallS = o.STALL_S,
     overwrite: o.Overwrite = False,
 ) -> None:
     """Draw the k-means clusters of each slide's tiles."""
-    status = histomark.cluster_map(
-        features, out, slides=slides, clusters=clusters, assume_mpp=assume_mpp, overwrite=overwrite
-    )
+    status = histomark.cluster_map(**o.given(locals()))
     finish_slides(status, out / "report.html")

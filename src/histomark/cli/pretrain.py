@@ -60,6 +60,10 @@ def attention(
     assume_mpp: o.AssumeMpp = None,
     device: o.Device = "auto",
     seed: o.Seed = 0,
+    workers: o.Workers = 1,
+    scheduler: o.Scheduler = None,
+    shard: o.Shard = None,
+    stall_s: o.StallS = o.STALL_S,
     overwrite: o.Overwrite = False,
 ) -> None:
     """Show where each head of an encoder looks in a few tiles."""

@@ -52,6 +52,10 @@ def propose(
     stain: Annotated[str, Option(help="ihc or he.")] = "ihc",
     assume_mpp: o.AssumeMpp = None,
     device: o.Device = "auto",
+    workers: o.Workers = 1,
+    scheduler: o.Scheduler = None,
+    shard: o.Shard = None,
+    stall_s: o.StallS = o.STALL_S,
     overwrite: o.Overwrite = False,
 ) -> None:
     """Turn clicked cell centres into outlines to correct in QuPath."""

@@ -63,7 +63,8 @@ def run_slides(
 ) -> pd.DataFrame:
     """Run the task on each slide in this process, and write and return `out/status.csv`.
 
-    An interrupted run lists what it finished. `Spread` adds workers and shards to this.
+    This is for a command that goes on to train or test on the slides. Where each slide has a result
+    of its own, use `Spread`. An interrupted run lists what it finished.
     """
     statuses: list[SlideStatus] = []
     try:

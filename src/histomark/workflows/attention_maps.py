@@ -21,7 +21,8 @@ from histomark.runtime.errors import InputError, SlideError
 from histomark.runtime.files import atomic_path
 from histomark.runtime.outputs import claim, clear
 from histomark.runtime.paths import Paths
-from histomark.runtime.runner import SlideStatus, run_slides
+from histomark.runtime.runner import SlideStatus
+from histomark.runtime.spread import STALL_S, Spread
 from histomark.slides.pixel_size import check_assumed
 from histomark.slides.reader import Slide, open_slide
 from histomark.slides.sources import SlideSource
@@ -47,13 +48,19 @@ def attention_maps(
     assume_mpp: float | None = None,
     device: str = "auto",
     seed: int = 0,
+    workers: int = 0,
+    scheduler: str | None = None,
+    shard: str | None = None,
+    stall_s: float = STALL_S,
     overwrite: bool = False,
 ) -> pd.DataFrame:
     """Show the class token's attention, head by head, and return the rows of `status.csv`.
 
     The tiles are centred `at` these level-0 pixels of one slide, or else are `tiles` random ones
     of each slide. Their side defaults to the one that the encoder was pretrained with here.
+    `workers`, `scheduler`, `shard` and `stall_s` are those of `runtime.spread.Spread`.
     """
+    spread = Spread(workers, scheduler, shard, stall_s, device)
     check_assumed(assume_mpp)
     out, sources, points = Path(out), resolve_slides(slides), tuple(map(_point, at))
     if points and len(sources) > 1:
@@ -63,27 +70,31 @@ def attention_maps(
             f"The page shows 1 to {MAX_TILES} tiles, not {wanted}. Change --tiles or the slides."
         )
     settings = EncoderSettings(name=str(encoder), weights=str(weights) if weights else None)
-    _backbone.cache_clear()
-    backbone = _backbone(settings, device)
-    class_attention(backbone, np.zeros((1, backbone.input_px, backbone.input_px, 3), np.uint8))
     if tile_um is None and not find_row(str(encoder)):
         tile_um = pretraining_record(Path(weights or encoder)).get("tile_um")
     tiling = load_recipe("linear", {} if tile_um is None else {"tiles.size_um": tile_um}).tiles
-    meaning = {
-        "encoder": backbone.revision,
+    meaning: dict[str, object] = {
         "slides": sorted(source.name for source in sources),
         "tiles": points or tiles,
         "tile_um": tiling.size_um,
         "assume_mpp": assume_mpp,
         "seed": seed,
     }
-    claim(out, "attention", meaning, results=RESULTS, overwrite=overwrite)
-    clear(out, RESULTS)
     task = _Attention(out / "attention", settings, device, tiling, tiles, points, assume_mpp, seed)
-    status = run_slides(task, sources, out, description="Slides")
-    saved = {name: task.target(name) for name in status["slide"][status["status"] == "ok"]}
-    write_report(out, saved, status, encoder=Path(backbone.name).name, tile_um=tiling.size_um)
-    return status
+
+    def report(status: pd.DataFrame) -> None:
+        saved = {name: task.target(name) for name in status["slide"][status["status"] == "ok"]}
+        write_report(out, saved, status, encoder=Path(shown).name, tile_um=tiling.size_um)
+
+    _backbone.cache_clear()
+    with spread.start() as cohort:
+        shown, revision = cohort.prepare(task.load)
+        meaning["encoder"] = revision
+        claim(out, "attention", meaning, results=RESULTS, overwrite=overwrite)
+        clear(out, ["report.html"])
+        for path in {*task.folder.glob("*.npz")} - {task.target(s.name) for s in sources}:
+            path.unlink(missing_ok=True)
+        return cohort.run(task, sources, out, description="Slides", summarise=report)
 
 
 @dataclass(frozen=True)
@@ -100,7 +111,13 @@ class _Attention:
     def target(self, slide: str) -> Path:
         return self.folder / f"{slide}.npz"
 
+    def load(self) -> tuple[str, str]:
+        """Load the encoder, and give its name and revision."""
+        backbone = _backbone(self.encoder, self.device)
+        return backbone.name, backbone.revision
+
     def __call__(self, source: SlideSource) -> SlideStatus:
+        self.target(source.name).unlink(missing_ok=True)
         backbone = _backbone(self.encoder, self.device)
         size = (backbone.input_px, backbone.input_px)
         with open_slide(source, assume_mpp=self.assume_mpp) as slide:
@@ -135,7 +152,10 @@ class _Attention:
 
 @lru_cache(maxsize=1)
 def _backbone(settings: EncoderSettings, device: str) -> Backbone:
-    return load_backbone(settings).to(pick_device(device))
+    """The encoder. One that has no attention is refused here, before any slide."""
+    backbone = load_backbone(settings).to(pick_device(device))
+    class_attention(backbone, np.zeros((1, backbone.input_px, backbone.input_px, 3), np.uint8))
+    return backbone
 
 
 def _point(given: str | Point) -> Point:

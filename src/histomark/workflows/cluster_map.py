@@ -21,7 +21,8 @@ from histomark.runtime.files import atomic_path, write_csv
 from histomark.runtime.fingerprints import file_stamps
 from histomark.runtime.outputs import claim, clear
 from histomark.runtime.paths import Paths, as_paths
-from histomark.runtime.runner import SlideStatus, run_slides
+from histomark.runtime.runner import SlideStatus
+from histomark.runtime.spread import STALL_S, Spread
 from histomark.slides.backend import Pixels
 from histomark.slides.pixel_size import check_assumed
 from histomark.slides.reader import open_slide
@@ -40,13 +41,19 @@ def cluster_map(
     slides: Paths | None = None,
     clusters: int = 50,
     assume_mpp: float | None = None,
+    workers: int = 0,
+    scheduler: str | None = None,
+    shard: str | None = None,
+    stall_s: float = STALL_S,
     overwrite: bool = False,
 ) -> pd.DataFrame:
     """Draw each feature file's clusters, over the slide's overview if `slides` are given.
 
     Writes `maps/<slide>.png`, `maps/<slide>.csv` and `report.html` to `out`, and returns the
-    rows of `status.csv`. A rerun skips the slides that are up to date.
+    rows of `status.csv`. A rerun skips the slides that are up to date. `workers`, `scheduler`,
+    `shard` and `stall_s` are those of `runtime.spread.Spread`.
     """
+    spread = Spread(workers, scheduler, shard, stall_s)
     if not 1 <= clusters <= MAX_CLUSTERS:
         raise InputError(f"--clusters {clusters}: choose a number from 1 to {MAX_CLUSTERS}.")
     check_assumed(assume_mpp)
@@ -54,20 +61,25 @@ def cluster_map(
     pairs = _pair(paths, resolve_slides(slides) if slides else [])
     out = Path(out)
     settings = {"clusters": clusters, "over_slides": bool(slides)}
-    claim(out, "clusters", settings, results=RESULTS, overwrite=overwrite)
-    if overwrite:
-        clear(out, RESULTS)
     task = MapClusters(out / "maps", clusters, bool(slides), assume_mpp)
-    status = run_slides(task, pairs, out, description="Clustering")
-    is_ok = status["status"] == "ok"
-    write_page(
-        out / "report.html",
-        "clusters.html",
-        clusters=clusters,
-        drawn=[task.record(name).read() for name in status["slide"][is_ok]],
-        others=status[~is_ok].to_dict("records"),
-    )
-    return status
+
+    def report(status: pd.DataFrame) -> None:
+        is_ok = status["status"] == "ok"
+        write_page(
+            out / "report.html",
+            "clusters.html",
+            clusters=clusters,
+            drawn=[task.record(name).read() for name in status["slide"][is_ok]],
+            others=status[~is_ok].to_dict("records"),
+        )
+
+    with spread.start() as cohort:
+        claim(out, "clusters", settings, results=RESULTS, overwrite=overwrite)
+        clear(out, ["report.html"])
+        earlier = {path.stem for path in out.glob("maps/*.json")} if overwrite else set()
+        for name in earlier - {pair.name for pair in pairs}:
+            task.record(name).remove()
+        return cohort.run(task, pairs, out, description="Clustering", summarise=report)
 
 
 @dataclass(frozen=True)
@@ -90,6 +102,7 @@ class MapClusters:
 
     def __call__(self, pair: Pair) -> SlideStatus:
         if pair.slide and pair.slide.problem:
+            self.record(pair.name).remove()
             raise SlideError(pair.slide.problem)
         stamps = file_stamps([pair.features, *(slide_files(pair.slide) if pair.slide else [])])
         options = self.clusters, self.over_slides, self.assume_mpp, pair.slide and pair.slide.mpp

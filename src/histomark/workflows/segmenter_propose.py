@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from functools import cached_property
+from functools import lru_cache
 from importlib.metadata import version
 from pathlib import Path
 
@@ -14,12 +14,13 @@ from histomark.cohorts.slide_lists import resolve_slides
 from histomark.cytology.stains import check_stain
 from histomark.cytology.untrained import UntrainedFinder
 from histomark.runtime.errors import InputError, SlideError, some
-from histomark.runtime.files import read_json, write_json
+from histomark.runtime.files import atomic_path, read_json, write_json
 from histomark.runtime.fingerprints import file_digest, fingerprint
 from histomark.runtime.outputs import claim
 from histomark.runtime.paths import Paths, as_paths
 from histomark.runtime.progress import log
-from histomark.runtime.runner import SlideStatus, run_slides
+from histomark.runtime.runner import SlideStatus
+from histomark.runtime.spread import STALL_S, Spread
 from histomark.segmenters.cascade import Cascade, cascade_revision, load_cascade
 from histomark.segmenters.label_masks import traced
 from histomark.segmenters.markup import Markup
@@ -47,13 +48,19 @@ def segmenter_propose(
     stain: str = "ihc",
     assume_mpp: float | None = None,
     device: str = "auto",
+    workers: int = 0,
+    scheduler: str | None = None,
+    shard: str | None = None,
+    stall_s: float = STALL_S,
     overwrite: bool = False,
 ) -> pd.DataFrame:
     """Grow a cell and a nucleus from each point in the folder `centres`.
 
     Writes `<slide>.geojson` to `out`: all that was drawn, and the new outlines. Returns the rows
     of `status.csv`. A proposal that was edited since is replaced only with `overwrite`.
+    `workers`, `scheduler`, `shard` and `stall_s` are those of `runtime.spread.Spread`.
     """
+    spread = Spread(workers, scheduler, shard, stall_s, device)
     out, folders = Path(out), tuple(as_paths(segmenters))
     check_assumed(assume_mpp)
     sources = resolve_slides(as_paths(slides))
@@ -62,14 +69,14 @@ def segmenter_propose(
         raise InputError(f"{out} holds the clicked centres. Choose another -o.")
     if bare := [source.name for source in sources if source.name not in files]:
         log.warning("No centres, so left out: %s", some(bare))
-    finder = UntrainedFinder(check_stain(stain))
-    task = ProposeSlide(out, files, folders, finder, device, assume_mpp, overwrite)
-    if others := task.cascade.segmenters.keys() - {"cells"}:
-        raise InputError(f"Outlines come from a segmenter for cells, not for {some(others)}.")
-    settings = {"stain": finder.stain, "segmenters": task.revision, "assume_mpp": assume_mpp}
-    claim(out, "segmenter propose", settings, results=["*.geojson"], overwrite=overwrite)
+    finder, revision = UntrainedFinder(check_stain(stain)), cascade_revision(folders)
+    task = ProposeSlide(out, files, folders, revision, finder, device, assume_mpp, overwrite)
+    settings = {"stain": finder.stain, "segmenters": revision, "assume_mpp": assume_mpp}
     wanted = [source for source in sources if source.name in files]
-    return run_slides(task, wanted, out, description="Outlining")
+    with spread.start() as cohort:
+        cohort.prepare(task.load)
+        claim(out, "segmenter propose", settings, results=["*.geojson"], overwrite=overwrite)
+        return cohort.run(task, wanted, out, description="Outlining")
 
 
 @dataclass(frozen=True)
@@ -79,20 +86,21 @@ class ProposeSlide:
     out: Path
     files: Mapping[str, dict[str, Path]]
     segmenters: tuple[Path, ...]
+    revision: str
     untrained: UntrainedFinder
     device: str
     assume_mpp: float | None
     overwrite: bool
 
-    @cached_property
-    def revision(self) -> str:
-        """A digest of the segmenters."""
-        return cascade_revision(self.segmenters)
-
-    @cached_property
+    @property
     def cascade(self) -> Cascade:
         """The finder that grows the outlines."""
-        return load_cascade(self.segmenters, self.untrained, self.device)
+        return _cascade(self.segmenters, self.untrained, self.device, self.revision)
+
+    def load(self) -> None:
+        """Load the segmenters, or say why they cannot be used."""
+        if others := self.cascade.segmenters.keys() - {"cells"}:
+            raise InputError(f"Outlines come from a segmenter for cells, not for {some(others)}.")
 
     def __call__(self, source: SlideSource) -> SlideStatus:
         files = self.files[source.name]
@@ -119,10 +127,15 @@ class ProposeSlide:
                     )
                 paths = [path for path in files.values() if is_drawing(path)]
                 drawn = [a for path in paths for a in read_annotations(path, slide.origin)]
-                write_geojson(target, [*drawn, *proposed], slide.origin)
             cells = sum(shape.class_name == "Cell" for shape in proposed)
             record = {"format_version": FORMAT_VERSION, "fingerprint": key, "mpp": slide.mpp}
-            write_json(note, record | {"digest": file_digest(target), "cells": cells})
+            # The note goes first, or after a kill the proposal would pass for an edited one.
+            with atomic_path(target) as hidden:
+                write_geojson(hidden, [*drawn, *proposed], slide.origin)
+                digest = file_digest(hidden)
+                if not is_saved(note, digest, "digest"):
+                    target.unlink(missing_ok=True)
+                write_json(note, record | {"digest": digest, "cells": cells})
         saved = read_json(note)
         return SlideStatus(source.name, "ok", mpp=saved["mpp"], details={"cells": saved["cells"]})
 
@@ -150,3 +163,10 @@ class ProposeSlide:
                     largest = max(shapely.get_parts(shape), key=lambda part: part.area)
                     smooth = shapely.Polygon(largest.exterior).simplify(SIMPLIFY_PX)
                     yield Annotation(shapely.transform(smooth, window.level0), name)
+
+
+@lru_cache(maxsize=1)
+def _cascade(
+    folders: tuple[Path, ...], untrained: UntrainedFinder, device: str, _revision: str
+) -> Cascade:
+    return load_cascade(folders, untrained, device)
