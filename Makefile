@@ -16,7 +16,7 @@ lint: .venv/ready
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-# Rewrites the figures in docs/benchmarks.md. It takes over an hour, and needs HISTOMARK_DATA.
+# Rewrites the figures in docs/benchmarks.md. It takes an hour, and needs HISTOMARK_DATA.
 # OpenVINO is only compared with. Its one further dependency is a telemetry client.
 bench: .venv/ready .venv-peer/ready
 	$(BIN)/pip install --quiet --no-deps openvino==2026.5.1

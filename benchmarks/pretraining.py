@@ -49,7 +49,9 @@ def launch(out: Path) -> subprocess.Popen[str]:
         *(f"--set=dino.{key}={value}" for key, value in SETTINGS.items()),
     ]
     environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo"}
-    return subprocess.Popen(command, env=environment, stderr=subprocess.PIPE, text=True)
+    return subprocess.Popen(
+        command, env=environment, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True
+    )
 
 
 def kill_after_an_epoch(out: Path) -> None:
