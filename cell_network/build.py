@@ -19,21 +19,22 @@ from histomark.cytology.finder import LYMPHOCYTE, OTHER, TUMOUR
 from histomark.cytology.stains import palest
 from histomark.encoders.weights import download, weights_file
 from histomark.segmenters.cell_network.finder import MPP
+from histomark.segmenters.cell_network.lessons import UNKNOWN, Lesson
 from histomark.segmenters.cell_network.network import CellNetwork, Posteriors, save_network
-from histomark.segmenters.cell_network.training import UNKNOWN, Lesson, teach
+from histomark.segmenters.cell_network.training import teach
 from histomark.training.devices import pick_device
 from histomark.training.loop import seeded
 
 SEED = 0
 SHARES = {
-    "brca-m2c": 0.5,
+    "brca-m2c": 0.54,
     "consep": 0.08,
     "tnbc": 0.08,
     "brecahad": 0.04,
     "nucls": 0.01,
     "bcss": 0.05,
 }
-SHARES |= {"cores tumour": 0.13, "cores not tumour": 0.11}
+SHARES |= {"cores tumour": 0.09, "cores not tumour": 0.11}
 HELD_OUT = re.compile(r"TCGA-AC-|core_da59|core_fb95")
 """One hospital and two cores, which are kept for the benchmark."""
 ROUNDS = {

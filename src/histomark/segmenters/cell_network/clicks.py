@@ -14,8 +14,8 @@ from histomark.cytology.finder import LYMPHOCYTE, OTHER, TUMOUR
 from histomark.cytology.stains import Colour, Stain
 from histomark.errors import SlideError
 from histomark.segmenters.cell_network.finder import CENTRE_THRESHOLD, MPP
+from histomark.segmenters.cell_network.lessons import UNKNOWN, Lesson
 from histomark.segmenters.cell_network.network import CellNetwork, Posteriors
-from histomark.segmenters.cell_network.training import UNKNOWN, Lesson
 from histomark.segmenters.centres import MATCH_UM, match_centres, values_at
 from histomark.segmenters.markup import MAX_CELL_UM2, NOTHING, is_field, read_drawing
 from histomark.segmenters.markup_files import is_drawing

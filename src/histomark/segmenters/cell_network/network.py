@@ -142,10 +142,13 @@ class Posteriors:
         seeds = (centres * MPP / mpp).astype(np.int64).clip(0, np.array(shape[::-1]) - 1)
         return _flood(_enlarged(self.nucleus, MPP / mpp, shape) >= 0.5, seeds, mpp)
 
+    def chances_at(self, centres: Floats) -> Floats:
+        """The probability of each class, a row for each centre."""
+        return values_at(cv2.blur(self.classes, (3, 3)), centres / 4)
+
     def classes_at(self, centres: Floats) -> NDArray[np.uint8]:
         """The class of each centre."""
-        chances = values_at(cv2.blur(self.classes, (3, 3)), centres / 4)
-        return chances.argmax(axis=1).astype(np.uint8)
+        return self.chances_at(centres).argmax(axis=1).astype(np.uint8)
 
     def epithelium_mask(self, shape: tuple[int, ...], mpp: float) -> Mask:
         """The epithelium, on pixels of `mpp`."""

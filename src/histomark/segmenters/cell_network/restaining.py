@@ -1,10 +1,12 @@
 """Show annotated tissue as another stain would: its nuclei kept, and DAB drawn on any cell.
 
-DAB is drawn without regard to a cell's class, so the network cannot learn that brown means tumour.
+A tumour cell is never more likely to get DAB than its neighbours, so the network cannot learn that
+brown means tumour.
 Densities are those of `cytology.stains`, and lengths are in pixels of 0.5 µm.
 """
 
 from dataclasses import dataclass
+from typing import Literal
 
 import cv2
 import numpy as np
@@ -12,21 +14,27 @@ import numpy as np
 from histomark.arrays import Floats, Ints, Mask, Pixels
 from histomark.cytology.stains import DAB, EOSIN, HAEMATOXYLIN, Stain
 
-_COUNTERSTAINS = np.array([HAEMATOXYLIN, (0.82, 0.53, 0.2), (0.66, 0.62, 0.42)])
-_BROWNS = np.array([DAB, (0.27, 0.5, 0.82), (0.46, 0.6, 0.66)])
+Pattern = Literal["nuclei", "membranes", "rims"]
+
+_COUNTERSTAINS = np.array([HAEMATOXYLIN, (0.86, 0.49, 0.12), (0.66, 0.62, 0.42)])
+_STRENGTHS = {"nuclei": (6, 60), "membranes": (9, 75), "rims": (22, 80)}
+_BROWNS = np.array([DAB, (0.27, 0.5, 0.82), (0.46, 0.6, 0.66), (0.3, 0.64, 0.71)])
 
 
 @dataclass(frozen=True)
 class Crop:
-    """RGB densities, the cell that each pixel is nearest to (from 1), and the nuclei."""
+    """RGB densities, the cell that each pixel is nearest to (from 1), and two masks."""
 
     density: Floats
     stain: Stain
     nearest: Ints
     nuclei: Mask
+    tumour: Mask
 
 
-def restained(crop: Crop, rng: np.random.Generator, *, flat: bool = False) -> tuple[Floats, Floats]:
+def restained(
+    crop: Crop, pattern: Pattern, rng: np.random.Generator, *, flat: bool = False
+) -> tuple[Floats, Floats]:
     """The crop's RGB densities as an IHC slide's, without drawn DAB and with it.
 
     With `flat`, nuclei keep their shape and darkness and lose their texture.
@@ -35,7 +43,7 @@ def restained(crop: Crop, rng: np.random.Generator, *, flat: bool = False) -> tu
     blue, second = cv2.split(cv2.transform(crop.density, np.linalg.pinv(vectors).T))
     second = second.clip(0)
     grey = crop.density.mean(2) - (blue * vectors[0].mean() + second * vectors[1].mean())
-    level = max(float(np.quantile(blue[crop.nuclei], 0.6)), 8) if crop.nuclei.any() else 40.0
+    level = max(float(np.quantile(blue[crop.nuclei], 0.6)), 6) if crop.nuclei.any() else 40.0
     shade = blue.clip(0) / level
     if flat:
         cells = np.maximum(np.bincount(crop.nearest.ravel(), crop.nuclei.ravel()), 1)
@@ -48,14 +56,34 @@ def restained(crop: Crop, rng: np.random.Generator, *, flat: bool = False) -> tu
         shade = shade ** rng.uniform(0.6, 1.4) + rng.uniform(0, 0.35) * second / max(
             second.mean(), 12
         )
-    strength = _between(rng, 9, 75) if crop.stain == "he" else level * _between(rng, 0.45, 1.7)
-    own = crop.stain == "ihc" and not flat and rng.random() < 0.6
+    if not flat and rng.random() < (0.15 if pattern == "membranes" else 0.6):
+        # Some laboratories' counterstain shows little but the nuclei, and some scanners smooth it.
+        around = _blur(crop.nuclei, 1.5)
+        shade *= around + (1 - around) * rng.uniform(0.1, 0.7)
+        shade = cv2.medianBlur(shade.astype(np.float32), 3) if rng.random() < 0.5 else shade
+    least, most = _STRENGTHS[pattern]
+    strength = (
+        _between(rng, least, most)
+        if crop.stain == "he"
+        else max(level * _between(rng, 0.5, 2), least + 3)
+    )
+    own = crop.stain == "ihc" and not flat and rng.random() < 0.5
     brown = second * (rng.uniform(0.4, 1.4) * own)
+    if rng.random() < 0.3:
+        # Background DAB follows fibres and cytoplasm, in patches, and is not a sign of cells.
+        tissue = second / max(second.mean(), 12) if crop.stain == "he" else shade.clip(0, 0.5) * 3
+        patches = np.exp(rng.uniform(0, 0.7) * _noise(shade.shape, rng.uniform(3, 14), rng))
+        brown += (
+            _between(rng, 3, 36)
+            * tissue.clip(0, 2) ** rng.uniform(0.5, 1.7)
+            * patches
+            * (1 - _blur(crop.nuclei, 1))
+        )
     counterstain, chromogen = _colour(_COUNTERSTAINS, rng), _colour(_BROWNS, rng)
     rest = (grey * (crop.stain == "ihc" and not flat) * rng.uniform(0, 1.2))[..., None]
     plain = (strength * shade)[..., None] * counterstain + brown[..., None] * chromogen + rest
 
-    draw = (_nuclear, _membranous, _rims)[rng.choice(3, p=(0.42, 0.33, 0.25))]
+    draw = {"nuclei": _nuclear, "membranes": _membranous, "rims": _rims}[pattern]
     dab, kept = draw(crop, shade, rng)
     dab += rng.uniform(0, 8) * (rng.random() < 0.4) * shade.clip(0, 1)
     stained = plain - (strength * shade * (1 - kept))[..., None] * counterstain
@@ -66,7 +94,7 @@ def photographed(density: Floats, rng: np.random.Generator) -> tuple[Pixels, Flo
     """RGB densities as some scanner would show them, and a slightly wrong white point."""
     mixing = np.eye(3) + rng.normal(0, 0.035, (3, 3))
     density = cv2.transform(density.astype(np.float32), mixing)
-    if rng.random() < 0.15:
+    if rng.random() < 0.1:
         density += _pigment(density.shape[:2], rng)
     glass = (rng.uniform(205, 250) + rng.normal(0, 4, 3)).clip(max=255).astype(np.float32)
     light = glass * np.exp(density * np.float32(-np.log(10) / 100))
@@ -84,29 +112,28 @@ def photographed(density: Floats, rng: np.random.Generator) -> tuple[Pixels, Flo
     return pixels, glass * (rng.normal(1, 0.02) + rng.normal(0, 0.008, 3))
 
 
-def recoloured(crop: Crop, rng: np.random.Generator) -> Floats:
-    """The crop's RGB densities in its own stain, as another laboratory might do it."""
-    vectors = np.array([HAEMATOXYLIN, EOSIN if crop.stain == "he" else DAB])
+def recoloured(density: Floats, stain: Stain, rng: np.random.Generator) -> Floats:
+    """RGB densities in their own stain, as another laboratory might do it."""
+    vectors = np.array([HAEMATOXYLIN, EOSIN if stain == "he" else DAB])
     changes = (
         np.exp(rng.normal(0, 0.25, (2, 1))) * (vectors + rng.normal(0, 0.05, (2, 3))) - vectors
     )
     mixing = np.exp(rng.uniform(-0.5, 0.25)) * (np.eye(3) + np.linalg.pinv(vectors) @ changes)
-    return cv2.transform(crop.density, mixing.T)
+    return cv2.transform(density, mixing.T)
 
 
 def _nuclear(crop: Crop, shade: Floats, rng: np.random.Generator) -> tuple[Floats, Floats]:
     """Ki-67, ER or PR: from a few grains to solid black, with ragged edges."""
-    grain = _noise(shade.shape, rng.uniform(0.7, 1.6), rng)
-    edge = _blur(crop.nuclei, 1.3) + rng.uniform(0, 0.12) * grain
-    inside = _blur(edge > rng.uniform(0.25, 0.55), 0.6)
-    top = _between(rng, 50, 330)
-    level = (
-        _chosen(crop, rng.uniform(0.08, 0.95), rng)
-        * top
-        * _per_cell(crop, rng) ** rng.uniform(0.3, 1.6)
-    )
-    texture = (0.35 + 0.65 * shade.clip(0, 1.5)) * np.exp(rng.uniform(0.05, 0.5) * grain)
-    return inside * _blur(level, 0.5) * texture, 1 - rng.uniform(0, 0.9) * inside * (level > 0)
+    grain = _noise(shade.shape, rng.uniform(0.5, 1.4), rng)
+    edge = _blur(crop.nuclei, 1.3) + rng.uniform(0, 0.1) * grain
+    inside = _blur(edge > rng.uniform(0.2, 0.55), rng.uniform(0.4, 0.8))
+    top, each = _between(rng, 50, 420), (1.3 * _per_cell(crop, rng)).clip(max=1)
+    level = _chosen(crop, rng.uniform(0.08, 0.95), rng) * top * each ** rng.uniform(0.3, 2.2)
+    chromatin = rng.uniform(0.2, 0.7)
+    texture = 1 + chromatin * (shade.clip(0, 1.5) - 1)
+    dab = inside * _blur(level, 0.5) * texture * np.exp(rng.uniform(0.05, 0.5) * grain)
+    halo = rng.uniform(0, 0.12) * _blur(dab, 2.5)
+    return dab + halo, 1 - rng.uniform(0, 0.9) * inside * (level > 0)
 
 
 def _membranous(crop: Crop, shade: Floats, rng: np.random.Generator) -> tuple[Floats, Floats]:
@@ -125,14 +152,19 @@ def _membranous(crop: Crop, shade: Floats, rng: np.random.Generator) -> tuple[Fl
 
 
 def _rims(crop: Crop, shade: Floats, rng: np.random.Generator) -> tuple[Floats, Floats]:
-    """CD3 or CD8: a dark, ragged rim that lies partly over the nucleus, and spills beyond it."""
-    away = _from_nuclei(crop) + rng.uniform(0, 1.5) * _noise(shade.shape, 2, rng)
-    body = (away < rng.uniform(1.5, 7)) & _chosen(crop, rng.uniform(0.15, 1.2), rng)
-    rim = _blur(body * (1 - rng.uniform(0.1, 0.9) * _blur(crop.nuclei, 1)), 0.9)
-    rim += rng.uniform(0, 0.6) * _blur(body, 5) * ~body
-    grain = rng.uniform(0.2, 0.6) * _noise(shade.shape, rng.uniform(0.8, 2.2), rng)
-    dab = _between(rng, 40, 220) * rim * np.exp(grain)
-    return dab, 1 + rng.uniform(-0.3, 0.8) * _blur(body, 1)
+    """CD3 or CD8: a dark, ragged rim, over the nucleus too. Tumour cells seldom get one."""
+    away = _from_nuclei(crop) + rng.uniform(0, 1.1) * _noise(shade.shape, rng.uniform(2, 4), rng)
+    share = rng.uniform(0.2, 1.2) * np.where(crop.tumour, 0.04, 1)
+    reach = rng.uniform(1.5, 5) * (0.6 + 0.8 * _per_cell(crop, rng))
+    body = (away < reach) & (_per_cell(crop, rng) < share) & (crop.nearest > 0)
+    hollow = rng.uniform(0.25, 0.85) * (0.4 + 0.6 * _per_cell(crop, rng))
+    inner = crop.nuclei if rng.random() < 0.4 else away < np.maximum(reach - 2.5, 0.1)
+    rim = _blur(body * (1 - hollow * _blur(inner, 1)), rng.uniform(0.5, 1))
+    specks = (_noise(shade.shape, 0.9, rng) + 0.3).clip(0)
+    rim += rng.uniform(0, 0.85) ** 2 * _blur(body, 5) * ~body * specks
+    grain = rng.uniform(0.08, 0.4) * _noise(shade.shape, rng.uniform(0.8, 2.2), rng)
+    dab = _between(rng, 55, 170) * _blur(0.55 + 0.6 * _per_cell(crop, rng), 1) * rim * np.exp(grain)
+    return dab, 1 + rng.uniform(-0.7, 0.3) * _blur(body, 1)
 
 
 def _pigment(shape: tuple[int, ...], rng: np.random.Generator) -> Floats:
