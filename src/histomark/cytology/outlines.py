@@ -8,9 +8,9 @@ from typing import Any, Literal
 
 import numpy as np
 import shapely
+import skimage
 from numpy.typing import NDArray
 from shapely.geometry.base import BaseGeometry
-from skimage.draw import polygon
 
 from histomark.arrays import Floats, Ints
 from histomark.cytology.finder import CLASSES, TUMOUR, FoundCells, Labels, NucleusFinder
@@ -118,7 +118,7 @@ class Polygons(ImportedOutlines):
             for ring, owner in zip(shapely.get_exterior_ring(parts), owners, strict=True):
                 if ring is not None:
                     x, y = ((shapely.get_coordinates(ring) - corner) / step - 0.5).T
-                    image[polygon(y, x, shape)] = owner + 1
+                    image[skimage.draw.polygon(y, x, shape)] = owner + 1
         return labels, nuclei, rows
 
     def _known(self, rows: Ints) -> tuple[NDArray[np.uint8] | None, dict[str, Floats]]:

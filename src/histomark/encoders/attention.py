@@ -6,7 +6,6 @@ from typing import Any
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from timm.layers import Attention
 from torch import Tensor
 
 from histomark.encoders.backbone import Backbone
@@ -29,6 +28,8 @@ def class_attention(backbone: Backbone, tiles: NDArray[np.uint8]) -> NDArray[np.
 
 
 def _of_timm(backbone: Backbone, tiles: Tensor) -> Tensor:
+    from timm.layers import Attention
+
     network = backbone.network
     has_class_token = getattr(network, "cls_token", None) is not None
     blocks = getattr(network, "blocks", None) if has_class_token else None

@@ -2,9 +2,6 @@
 
 from pathlib import Path
 
-import huggingface_hub
-from huggingface_hub.errors import HFValidationError
-
 from histomark.encoders.local import is_local, local_folder, shared_name
 from histomark.encoders.table import ENCODERS, EncoderRow, encoder_folder
 from histomark.errors import InputError
@@ -38,6 +35,9 @@ def locate(name: str, row: EncoderRow | None, weights: str | None) -> tuple[str,
 
 def download(hub_id: str) -> Path:
     """The folder that holds a hub model, fetched once and then served with no network."""
+    import huggingface_hub
+    from huggingface_hub.errors import HFValidationError
+
     try:
         if cached := _cached(hub_id):
             return cached
@@ -65,6 +65,8 @@ def weights_file(folder: Path) -> Path:
 
 
 def _cached(hub_id: str) -> Path | None:
+    import huggingface_hub
+
     for name in WEIGHT_FILES:
         found = huggingface_hub.try_to_load_from_cache(hub_id, name)
         if isinstance(found, str) and Path(found).with_name("config.json").is_file():

@@ -8,9 +8,6 @@ from importlib.util import find_spec
 import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
-from sklearn.cluster import KMeans
-from sklearn.decomposition import PCA
-from sklearn.metrics import pairwise_distances_argmin
 
 from histomark.errors import missing_extra
 from histomark.explanations.tile_cells import CELL_MEASURES
@@ -73,6 +70,8 @@ class CellClusters:
 
     def assign(self, cells: pd.DataFrame) -> pd.Series:
         """The cluster, from 1, of each cell that has every measure."""
+        from sklearn.metrics import pairwise_distances_argmin
+
         values = self.standardised(cells)
         nearest = pairwise_distances_argmin(values.to_numpy(), self.centres) if len(values) else []
         return pd.Series(nearest, values.index, int) + 1
@@ -86,6 +85,8 @@ class CellClusters:
 
 def fit_clusters(measures: pd.DataFrame, count: int, seed: int) -> CellClusters | None:
     """Cluster on the measures that most cells have. None if there are too few cells or measures."""
+    from sklearn.cluster import KMeans
+
     values = measures.loc[:, measures.notna().mean() > _MOSTLY_KNOWN].dropna().astype(float)
     values = values.loc[:, values.nunique() > 1]
     if values.shape[1] < 2 or len(values.drop_duplicates()) < FEWEST_PER_CLUSTER * count:
@@ -105,6 +106,8 @@ def check_umap() -> None:
 
 def lay_out(standardised: pd.DataFrame, *, umap: bool, seed: int) -> NDArray[np.float64]:
     """Two coordinates for each cell: UMAP's, or the first two principal components."""
+    from sklearn.decomposition import PCA
+
     if not umap:
         return PCA(2, random_state=seed).fit_transform(standardised.to_numpy())
     from umap import UMAP

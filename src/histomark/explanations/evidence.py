@@ -9,8 +9,6 @@ import numpy as np
 import pandas as pd
 import torch
 from numpy.typing import NDArray
-from sklearn.manifold import TSNE
-from sklearn.preprocessing import scale
 from torch import Tensor
 
 from histomark.arrays import Floats, Ints
@@ -322,6 +320,9 @@ def representation(slide: SlideBags, attention: Floats | None) -> Floats:
 
 def tsne(vectors: Floats) -> Floats:
     """Two coordinates for each row, or NaN if there are too few different rows."""
+    from sklearn.manifold import TSNE
+    from sklearn.preprocessing import scale
+
     if len(np.unique(vectors, axis=0)) < MIN_SLIDES or vectors.shape[1] < 2:
         return np.full((len(vectors), 2), np.nan)
     perplexity = min(PERPLEXITY, (len(vectors) - 1) / 3)

@@ -5,10 +5,8 @@ import zlib
 from dataclasses import dataclass
 
 import numpy as np
+import skimage
 from numpy.typing import NDArray
-from skimage.color import rgb2gray
-from skimage.feature import graycomatrix
-from skimage.util import img_as_ubyte
 
 from histomark.arrays import Pixels
 from histomark.errors import InputError
@@ -61,10 +59,10 @@ _ANGLES = np.radians([0, 45, 90, 135])
 
 def measure_texture(pixels: Pixels) -> dict[str, float]:
     """Each measure of an RGB tile: 256 grey levels, one pixel apart, averaged over four angles."""
-    grey = img_as_ubyte(rgb2gray(pixels))
+    grey = skimage.util.img_as_ubyte(skimage.color.rgb2gray(pixels))
     # The measures depend only on differences of level, so unused levels at either end can go.
     grey = grey - grey.min()
-    counts = graycomatrix(grey, [1], _ANGLES, int(grey.max()) + 1)
+    counts = skimage.feature.graycomatrix(grey, [1], _ANGLES, int(grey.max()) + 1)
     by_angle = [_measures(counts[:, :, 0, angle]) for angle in range(len(_ANGLES))]
     return dict(zip(TEXTURES, np.mean(by_angle, axis=0).tolist(), strict=True))
 

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 import numpy as np
 import pandas as pd
+import scipy
 from numba import njit
 from numpy.typing import NDArray
-from scipy.spatial import KDTree
 
 from histomark.arrays import Floats, Mask
 from histomark.errors import SlideError
@@ -79,7 +79,9 @@ def within_nests(points_um: Floats, tumour_um: Floats) -> NDArray[np.bool_]:
     """Which points have tumour cells within 20 um on every side: no half plane is free of them."""
     if not len(points_um) or not len(tumour_um):
         return np.zeros(len(points_um), np.bool_)
-    distance, rows = KDTree(tumour_um).query(points_um, _NEST_CELLS, distance_upper_bound=_NEST_UM)
+    distance, rows = scipy.spatial.KDTree(tumour_um).query(
+        points_um, _NEST_CELLS, distance_upper_bound=_NEST_UM
+    )
     near = np.isfinite(distance)
     offsets = tumour_um[np.where(near, rows, rows[:, :1] * near[:, :1])] - points_um[:, None]
     angles = np.sort(np.arctan2(offsets[..., 1], offsets[..., 0]), axis=1)

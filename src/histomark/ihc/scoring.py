@@ -7,7 +7,7 @@ from itertools import combinations
 
 import numpy as np
 import pandas as pd
-from scipy.spatial import KDTree
+import scipy
 
 from histomark.ihc.marker import Row, SlideScore
 from histomark.ihc.readouts import Areas, Proximity, proximity
@@ -142,4 +142,4 @@ def _pieces(cells: pd.DataFrame, fewest: int) -> Pieces:
 
 def _gap_um(first: pd.DataFrame, second: pd.DataFrame) -> float:
     a, b = (part[["x_um", "y_um"]].to_numpy()[:: 1 + len(part) // 5000] for part in (first, second))
-    return float(KDTree(a).query(b)[0].min())
+    return float(scipy.spatial.KDTree(a).query(b)[0].min())

@@ -4,8 +4,6 @@ import warnings
 
 import numpy as np
 from numpy.typing import NDArray
-from sklearn.cluster import KMeans, kmeans_plusplus
-from sklearn.exceptions import ConvergenceWarning
 
 TILES_PER_CENTRE = 100
 SEEDING_TILES_PER_CENTRE = 20
@@ -18,6 +16,9 @@ def cluster_tiles(features: NDArray[np.float32], clusters: int) -> NDArray[np.in
     The result depends on the features (N, D) alone. The centres are fitted on a sample of a
     large slide, and then every tile goes to the nearest.
     """
+    from sklearn.cluster import KMeans, kmeans_plusplus
+    from sklearn.exceptions import ConvergenceWarning
+
     if len(features) <= clusters:
         return np.arange(len(features))
     shuffled = np.random.default_rng(0).permutation(len(features))

@@ -7,7 +7,6 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
-from sklearn.model_selection import StratifiedKFold, train_test_split
 
 from histomark.arrays import Ints, Mask
 from histomark.cohorts.cohort import Cohort
@@ -54,6 +53,8 @@ class Splits:
 
     def _inner(self, patients: Ints, seed: int) -> NDArray[np.int64]:
         """By site where sites are held out and can fill every fold with every stratum."""
+        from sklearn.model_selection import StratifiedKFold
+
         strata = self.strata[patients]
         kinds, sizes = np.unique(strata, return_counts=True)
         count = min(self.inner_folds, sizes.min())
@@ -135,6 +136,8 @@ class Splitting:
         sites: NDArray[np.object_] | None,
         seed: int,
     ) -> Mask:
+        from sklearn.model_selection import train_test_split
+
         tested = np.zeros(len(labelled), dtype=bool)
         if self.test_where:
             ((column, values),) = parse_filters([self.test_where]).items()

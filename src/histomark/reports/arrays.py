@@ -3,7 +3,6 @@
 import io
 from pathlib import Path
 
-import matplotlib as mpl
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
@@ -15,6 +14,8 @@ _FOUND, _LOST, _INK = "#0072b2", "#d55e00", "#111111"
 
 def draw_array(found: FoundArray, record: ArrayRecord | None) -> bytes:
     """A PNG of each core's name and patient. With no `record`, the cores are only ringed."""
+    import matplotlib as mpl
+
     pixels, cores = found.overview.pixels, found.cores
     zoom = min(
         max(_CORE_PX / (2 * cores.radius), 900 / pixels.shape[1]), _LARGEST_PX / max(pixels.shape)

@@ -1,10 +1,9 @@
 """The picture of a slide's k-means clusters."""
 
 import cv2
-import matplotlib as mpl
 import numpy as np
+import scipy
 from numpy.typing import NDArray
-from scipy.cluster.hierarchy import leaves_list, linkage
 
 from histomark.arrays import Pixels
 from histomark.slides.frames import level0_to_overview
@@ -16,8 +15,16 @@ OPACITY = 0.6
 
 def cluster_colours(features: NDArray[np.float32], labels: NDArray[np.int64]) -> Pixels:
     """A colour (clusters, 3) for each cluster. Those with like features get like colours."""
+    import matplotlib as mpl
+
     centres = np.stack([features[labels == label].mean(0) for label in range(labels.max() + 1)])
-    order = leaves_list(linkage(centres, "ward", optimal_ordering=True)) if labels.any() else [0]
+    order = (
+        scipy.cluster.hierarchy.leaves_list(
+            scipy.cluster.hierarchy.linkage(centres, "ward", optimal_ordering=True)
+        )
+        if labels.any()
+        else [0]
+    )
     shades = np.linspace(0.05, 0.95, len(centres))[np.argsort(order)]
     return mpl.colormaps["turbo"](shades, bytes=True)[:, :3]
 

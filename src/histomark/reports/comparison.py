@@ -8,7 +8,6 @@ import numpy as np
 import pandas as pd
 from matplotlib.figure import Figure
 from pydantic import BaseModel
-from sklearn.metrics import precision_recall_curve, roc_curve
 
 from histomark.reports.manuscript import forest_figure, listed
 from histomark.reports.page import (
@@ -178,6 +177,8 @@ def _short(name: str) -> str:
 
 @styled
 def _curves(out: Path, scores: pd.DataFrame, name: str) -> str:
+    from sklearn.metrics import precision_recall_curve, roc_curve
+
     names = list(scores["run"].unique())
     figure = Figure(figsize=(COLUMN_IN, 3.2 + 0.18 * math.ceil(len(names) / 2)))
     axes = figure.subplots()

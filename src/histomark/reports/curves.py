@@ -6,7 +6,6 @@ import numpy as np
 import pandas as pd
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
-from sklearn.metrics import precision_recall_curve, roc_curve
 
 from histomark.arrays import Floats
 from histomark.reports.page import COLOURS, GREY, PAGE_IN, save_figure, styled, wrapped
@@ -19,6 +18,8 @@ UNIT = (-0.02, 1.02)
 @styled
 def roc_figure(out: Path, curves: dict[str, tuple[Floats, Floats]], name: str = "roc") -> str:
     """One ROC curve for each labelled (truth, score)."""
+    from sklearn.metrics import roc_curve
+
     figure = Figure()
     axes = figure.subplots()
     axes.plot([0, 1], [0, 1], color=GREY, linestyle=":", linewidth=1)
@@ -39,6 +40,8 @@ def roc_figure(out: Path, curves: dict[str, tuple[Floats, Floats]], name: str = 
 @styled
 def precision_recall_figure(out: Path, truth: Floats, score: Floats) -> str:
     """The precision-recall curve, over the share of positives."""
+    from sklearn.metrics import precision_recall_curve
+
     precision, recall, _ = precision_recall_curve(truth, score)
     figure = Figure()
     axes = figure.subplots()

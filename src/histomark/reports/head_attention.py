@@ -3,7 +3,6 @@
 from pathlib import Path
 from typing import Any
 
-import matplotlib as mpl
 import numpy as np
 import pandas as pd
 
@@ -34,6 +33,8 @@ def _rows(path: Path) -> list[dict[str, Any]]:
 
 
 def _head(weights: Any) -> dict[str, Any]:
+    import matplotlib as mpl
+
     peak = max(float(weights.max()), np.finfo(np.float32).tiny)
     colours = mpl.colormaps["viridis"](weights / peak, bytes=True)
     return {"image": image_source(np.asarray(colours)), "peak": peak * weights.size}

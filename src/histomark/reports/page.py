@@ -4,13 +4,13 @@ import base64
 import io
 import math
 import textwrap
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from importlib.metadata import version
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import jinja2
-import matplotlib as mpl
 import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
@@ -41,12 +41,24 @@ STYLE: dict[Any, Any] = {
     "svg.hashsalt": "histomark",
     "text.parse_math": False,
 }
-styled = mpl.rc_context(STYLE)
+
+
+@contextmanager
+def _style() -> Iterator[None]:
+    import matplotlib as mpl
+
+    with mpl.rc_context(STYLE):
+        yield
+
+
+styled = _style()
 """Decorates each function that draws a figure."""
 
 
 def save_figure(figure: "Figure", out: Path, name: str, numbers: Any, *, pdf: bool = True) -> str:
     """Save `out/figures/<name>` as SVG and PDF, and `numbers` as CSV. Returns an image source."""
+    import matplotlib as mpl
+
     svg, printed = io.StringIO(), io.BytesIO()
     with mpl.rc_context(STYLE):
         figure.savefig(svg, format="svg", metadata={"Date": None, "Creator": None})

@@ -7,9 +7,9 @@ from typing import Any
 import cv2
 import numpy as np
 import pandas as pd
+import skimage
 from matplotlib.figure import Figure
 from numpy.typing import NDArray
-from skimage.segmentation import find_boundaries
 
 from histomark.arrays import Mask
 from histomark.reports.page import GREY, image_source, interval, save_figure, styled, write_page
@@ -107,7 +107,7 @@ def draw_overlay(pixels: NDArray[np.uint8], counted: Mask, found: View, marked: 
     for view, colour, radius in ((marked, MARKED, 4), (found, FOUND, 2)):
         shapes = view.covered if marked.cells is None else view.cells
         if shapes is not None:
-            picture[find_boundaries(enlarged(shapes), mode="inner")] = colour
+            picture[skimage.segmentation.find_boundaries(enlarged(shapes), mode="inner")] = colour
         for x, y in () if view.centres is None else (view.centres - (left, top)) * ZOOM:
             cv2.circle(picture, (int(x), int(y)), radius, colour, -1)
     picture[~enlarged(counted)] //= 2

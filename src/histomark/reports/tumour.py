@@ -6,10 +6,8 @@ from typing import Any
 import cv2
 import numpy as np
 import pandas as pd
-from matplotlib.figure import Figure
 from numpy.typing import NDArray
 from PIL import Image
-from sklearn.metrics import roc_curve
 
 from histomark.reports.curves import UNIT
 from histomark.reports.page import COLOURS, GREY, save_figure, styled, write_page
@@ -59,6 +57,9 @@ def write_agreement(
 def _roc(
     out: Path, truth: NDArray[np.bool_], probability: NDArray[np.float64], metrics: dict[str, Any]
 ) -> str:
+    from matplotlib.figure import Figure
+    from sklearn.metrics import roc_curve
+
     x, y, _ = roc_curve(truth, probability)
     shown = np.unique(np.linspace(0, len(x) - 1, 1000).round().astype(int))
     rows = [("curve", *point) for point in zip(x[shown], y[shown], strict=True)]
@@ -81,6 +82,8 @@ def _roc(
 
 @styled
 def _confusion(out: Path, counts: NDArray[np.int64]) -> str:
+    from matplotlib.figure import Figure
+
     shares = counts / counts.sum(axis=1, keepdims=True)
     figure = Figure()
     axes = figure.subplots()

@@ -7,11 +7,10 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+import scipy
 import shapely
+import skimage
 from numpy.typing import NDArray
-from scipy import stats
-from scipy.spatial import KDTree
-from skimage.segmentation import find_boundaries
 
 from histomark.arrays import Mask
 from histomark.cytology.finder import LYMPHOCYTE, TUMOUR, FoundCells, Labels
@@ -124,13 +123,15 @@ def surface_distances(
     for labels, indices in zip((first, second), pairs, strict=True):
         pair_of = np.full(max(labels.max(), indices.max(initial=0) + 1) + 1, -1)
         pair_of[indices + 1] = np.arange(count)
-        rows, columns = np.nonzero(find_boundaries(labels, mode="inner") & (pair_of[labels] >= 0))
+        rows, columns = np.nonzero(
+            skimage.segmentation.find_boundaries(labels, mode="inner") & (pair_of[labels] >= 0)
+        )
         pair = pair_of[labels[rows, columns]]
         # A third axis keeps each pair far from all the others, so one search serves them all.
         edges.append((pair, np.column_stack([rows, columns, far * pair])))
     total = np.zeros(count)
     for (pair, points), (_, others) in (edges, edges[::-1]):
-        total += np.bincount(pair, KDTree(others).query(points)[0], count)
+        total += np.bincount(pair, scipy.spatial.KDTree(others).query(points)[0], count)
     sizes = np.array([np.bincount(pair, minlength=count) for pair, _ in edges])
     return np.where(sizes.all(axis=0), total / sizes.sum(axis=0).clip(1), np.nan)
 
@@ -186,7 +187,7 @@ def _count_correlation(f: Fields) -> float:
     counts = f["matched"] + f["extra"], f["matched"] + f["missed"]
     if len(counts[0]) < 3 or not all(np.ptp(count) for count in counts):
         return math.nan
-    return float(np.corrcoef(stats.rankdata(counts, axis=1))[0, 1])
+    return float(np.corrcoef(scipy.stats.rankdata(counts, axis=1))[0, 1])
 
 
 _CENTRES = {
@@ -273,6 +274,6 @@ def _estimate(
     if len(groups) < MIN_GROUPS:
         return Estimate(value)
     error = math.sqrt((len(groups) - 1) * np.var([without(group) for group in groups]))
-    half = stats.t.ppf(0.975, len(groups) - 1) * error
+    half = scipy.stats.t.ppf(0.975, len(groups) - 1) * error
     low, high = np.clip([value - half, value + half], *((None, None) if less else measure.limits))
     return Estimate(value, float(low), float(high))

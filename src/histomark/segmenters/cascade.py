@@ -7,10 +7,10 @@ from pathlib import Path
 
 import cv2
 import numpy as np
+import scipy
+import skimage
 import torch
 from numpy.typing import NDArray
-from scipy import ndimage
-from skimage.segmentation import watershed
 
 from histomark.arrays import Mask, Pixels
 from histomark.cytology.finder import CLASSES, LYMPHOCYTE, OTHER, TUMOUR, FoundCells, Labels
@@ -128,7 +128,7 @@ class Cascade:
         if not len(centres):
             return FoundCells(seeds, seeds.copy(), np.empty(0, np.uint8))
         seeds[tuple(centres.astype(int).T[::-1])] = np.arange(1, len(centres) + 1)
-        away_um = self.mpp * ndimage.distance_transform_edt(seeds == 0)
+        away_um = self.mpp * scipy.ndimage.distance_transform_edt(seeds == 0)
         core, near = away_um <= SEED_RADIUS_UM, away_um <= CELL_REACH_UM
         if "nucleus" in maps:
             nuclear = maps["nucleus"] >= 0.5
@@ -207,7 +207,7 @@ def cell_centres(found: FoundCells) -> Points:
 
 
 def _flood(energy: Field, seeds: Labels, within: Mask) -> Labels:
-    return watershed(energy, seeds, mask=within).astype(np.int32)
+    return skimage.segmentation.watershed(energy, seeds, mask=within).astype(np.int32)
 
 
 @lru_cache(maxsize=1)

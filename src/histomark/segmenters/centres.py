@@ -4,10 +4,8 @@ from collections.abc import Mapping
 
 import cv2
 import numpy as np
+import scipy
 from numpy.typing import NDArray
-from scipy import ndimage, sparse
-from scipy.sparse.csgraph import min_weight_full_bipartite_matching
-from scipy.spatial import KDTree
 
 from histomark.segmenters.markup import Points
 from histomark.slides.masks import disc, grown
@@ -24,7 +22,7 @@ def find_peaks(
     """Each peak from `threshold` up: its (x, y), with a pixel's middle at a half, and height."""
     smooth = cv2.GaussianBlur(posterior, (0, 0), SMOOTHING_UM / mpp)
     highest = cv2.dilate(smooth, disc(max(1, round(SPACING_UM / mpp))))
-    tops, _ = ndimage.label((smooth == highest) & (smooth >= threshold), np.ones((3, 3)))
+    tops, _ = scipy.ndimage.label((smooth == highest) & (smooth >= threshold), np.ones((3, 3)))
     rows, columns = np.nonzero(tops)
     first = np.unique(tops[rows, columns], return_index=True)[1]
     rows, columns = rows[first], columns[first]
@@ -51,12 +49,18 @@ def match_centres(first: Points, second: Points, radius: float) -> NDArray[np.in
     """Index pairs (2, n) within `radius`: one to one, as many as can be, and then the closest."""
     if not len(first) or not len(second):
         return np.empty((2, 0), np.intp)
-    close = KDTree(first).sparse_distance_matrix(KDTree(second), radius, output_type="ndarray")
+    close = scipy.spatial.KDTree(first).sparse_distance_matrix(
+        scipy.spatial.KDTree(second), radius, output_type="ndarray"
+    )
     # Each of `first` may also stay single, at a price above that of any rearrangement.
     single = np.arange(len(first))
     costs = np.concatenate([1 + close["v"] / radius, np.full(len(first), 3.0 + len(first))])
     places = np.concatenate([close["i"], single]), np.append(close["j"], single + len(second))
-    pairs = np.array(min_weight_full_bipartite_matching(sparse.csr_matrix((costs, places))))
+    pairs = np.array(
+        scipy.sparse.csgraph.min_weight_full_bipartite_matching(
+            scipy.sparse.csr_matrix((costs, places))
+        )
+    )
     return pairs[:, pairs[1] < len(second)].astype(np.intp)
 
 

@@ -2,12 +2,10 @@
 
 import cv2
 import numpy as np
+import scipy
 import shapely
-from scipy import ndimage
+import skimage
 from shapely.geometry.base import BaseGeometry
-from skimage.measure import label
-from skimage.morphology import h_maxima
-from skimage.segmentation import watershed
 
 from histomark.arrays import Ints
 from histomark.cytology.label_images import scattered
@@ -21,7 +19,7 @@ def instances(mask: Ints, mpp: float) -> Ints:
 
     An instance mask keeps its objects. A binary or class mask is cut at the necks between them.
     """
-    pieces = label(mask, connectivity=2)
+    pieces = skimage.measure.label(mask, connectivity=2)
     values, numbered = np.unique(mask, return_inverse=True)
     count = np.count_nonzero(values)
     # An overlap leaves a few instances in two pieces. A class is in many.
@@ -29,11 +27,11 @@ def instances(mask: Ints, mpp: float) -> Ints:
         kept = np.where(mask == 0, 0, numbered.reshape(mask.shape) + 1)
         # Numbers start again after 255 in 8 bits, and palettes repeat their colours.
         return np.where(scattered(mask, mpp), pieces + len(values), kept)
-    inside = (pieces > 0) & (ndimage.grey_dilation(pieces, 3) == pieces)
+    inside = (pieces > 0) & (scipy.ndimage.grey_dilation(pieces, 3) == pieces)
     depth_um = mpp * cv2.distanceTransform(inside.view(np.uint8), cv2.DIST_L2, 0)
-    depth_um = ndimage.gaussian_filter(depth_um, 0.25 / mpp) * inside
-    seeds = label(h_maxima(depth_um, NECK_UM) & inside)
-    cut = watershed(-depth_um, seeds, mask=pieces > 0, connectivity=2)
+    depth_um = scipy.ndimage.gaussian_filter(depth_um, 0.25 / mpp) * inside
+    seeds = skimage.measure.label(skimage.morphology.h_maxima(depth_um, NECK_UM) & inside)
+    cut = skimage.segmentation.watershed(-depth_um, seeds, mask=pieces > 0, connectivity=2)
     return np.where((cut == 0) & (pieces > 0), pieces + cut.max(), cut)
 
 

@@ -7,9 +7,9 @@ from typing import Any
 import cv2
 import numpy as np
 import pandas as pd
+import scipy
 from numpy.typing import NDArray
 from safetensors.numpy import load_file
-from scipy.sparse.csgraph import connected_components
 
 from histomark.arrays import Mask
 from histomark.cohorts.matching import FileMatcher
@@ -105,7 +105,7 @@ def independent_groups(patients: Sequence[str], signatures: Signatures) -> NDArr
     """Number the slides so that those of one patient, and copies of one image, share a number."""
     names = np.array([fold(patient) for patient in patients])
     linked = (names[:, None] == names) & (names != "") | same_images(signatures, signatures)
-    return connected_components(linked, directed=False)[1].astype(np.intp)
+    return scipy.sparse.csgraph.connected_components(linked, directed=False)[1].astype(np.intp)
 
 
 def validation_slides(

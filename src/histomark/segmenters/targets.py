@@ -1,10 +1,10 @@
 """The maps that a U-Net is taught to draw. NaN marks what the annotations leave unknown."""
 
 import numpy as np
+import scipy
 import shapely
+import skimage
 from numpy.typing import NDArray
-from scipy.spatial import KDTree
-from skimage.segmentation import find_boundaries
 
 from histomark.segmenters.markup import Markup, Points
 from histomark.segmenters.windows import Window
@@ -36,7 +36,7 @@ def draw_targets(task: str, markup: Markup, window: Window, mpp: float) -> Map:
 def _compartments(markup: Markup, window: Window, mpp: float) -> list[Map]:
     """Nucleus, membrane and cell. Each is unknown around the cells that lack such an outline."""
     nuclei, cells = window.labels(markup.nuclei), window.labels(markup.outlines)
-    membrane = find_boundaries(cells, connectivity=2, mode="thick")
+    membrane = skimage.segmentation.find_boundaries(cells, connectivity=2, mode="thick")
     no_nucleus = markup.centres[shapely.is_missing(markup.nuclei)]
     no_outline = markup.centres[shapely.is_missing(markup.outlines)]
     maybe_nucleus = (mpp * distances(no_nucleus, window) < NUCLEUS_REACH_UM) & (nuclei == 0)
@@ -57,4 +57,4 @@ def distances(centres: Points, window: Window) -> Map:
     if not len(centres):
         return np.full(shape, np.inf, np.float32)
     middles = np.moveaxis(np.indices(shape)[::-1], 0, -1) + 0.5
-    return KDTree(window.local(centres)).query(middles)[0].astype(np.float32)
+    return scipy.spatial.KDTree(window.local(centres)).query(middles)[0].astype(np.float32)

@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import timm
 import torch
 from numpy.typing import NDArray
 from pydantic import Field
@@ -53,6 +52,8 @@ class TumourNetwork(nn.Module):
     deviation: Tensor
 
     def __init__(self, info: TumourInfo) -> None:
+        import timm
+
         super().__init__()
         body: Any = timm.create_model(info.architecture, num_classes=0)
         self.body, self.head = body, nn.Linear(body.num_features, 1)

@@ -10,7 +10,6 @@ import pandas as pd
 import torch
 from numpy.typing import NDArray
 from shapely.geometry.base import BaseGeometry
-from sklearn.metrics import roc_auc_score
 from torch import Tensor
 from torch.nn.functional import binary_cross_entropy_with_logits
 
@@ -272,6 +271,8 @@ _SCORE_BINS = 1000
 
 def tile_auroc(truth: Mask, probability: Floats, patient: Ints) -> Estimate:
     """The AUROC of all tiles. `patient` numbers each tile's patient."""
+    from sklearn.metrics import roc_auc_score
+
     edges = np.quantile(probability, np.linspace(0, 1, _SCORE_BINS))
     counts = _counts(truth, np.searchsorted(edges, probability), _SCORE_BINS + 1, patient)
 

@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
-import segmentation_models_pytorch as smp
 import torch
 from numpy.typing import NDArray
 from pydantic import Field, ValidationError, field_validator, model_validator
@@ -106,6 +105,8 @@ class Unet(nn.Module):
     """RGB bytes (n, height, width, 3) in, one map of logits for each of the task's channels out."""
 
     def __init__(self, task: str, settings: UnetSettings) -> None:
+        import segmentation_models_pytorch as smp
+
         super().__init__()
         self.channels, self.stride_px = CHANNELS[task], settings.stride_px
         self.net: Any = smp.Unet(

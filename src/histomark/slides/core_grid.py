@@ -10,11 +10,9 @@ from itertools import islice, product
 from typing import Any
 
 import numpy as np
+import scipy
 import shapely
 from numpy.typing import NDArray
-from scipy.ndimage import gaussian_filter1d
-from scipy.signal import find_peaks
-from scipy.spatial import KDTree
 
 from histomark.arrays import Floats, Ints, Mask
 from histomark.slides.cores import Cores
@@ -77,7 +75,7 @@ class Layout:
         sites = np.vstack([self.centres.reshape(-1, 2), self.strays])
         filled = np.append(self.present, np.ones(len(self.strays), bool))
         reach = float(np.clip(0.55 * self.pitch, 1.45 * self.radius, 2.5 * self.radius))
-        tree, outlines = KDTree(sites), np.full(self.present.size, shapely.Polygon())
+        tree, outlines = scipy.spatial.KDTree(sites), np.full(self.present.size, shapely.Polygon())
         for own in np.flatnonzero(self.present):
             centre = sites[own]
             outline = shapely.box(
@@ -100,7 +98,7 @@ class CoreGrid:
         self.cores, centres = cores, cores.centres
         if not len(centres):
             raise Misfit("no core was found")
-        nearest = KDTree(centres).query(centres, [2])[0]
+        nearest = scipy.spatial.KDTree(centres).query(centres, [2])[0]
         spacing = float(np.quantile(nearest, 0.25)) if len(centres) > 1 else 3 * cores.radius
         x, y = centres.T
         self.rows = _find_lines(y, x, cores.radius, spacing)
@@ -178,13 +176,16 @@ def _find_lines(across: Floats, along: Floats, radius: float, spacing: float) ->
         place = across - slope * along
         start = place.min() - 2 * radius
         counts = np.bincount(((place - start) / step).round().astype(int)).astype(float)
-        return gaussian_filter1d(np.pad(counts, (0, 20)), 4, mode="constant"), start
+        return scipy.ndimage.gaussian_filter1d(np.pad(counts, (0, 20)), 4, mode="constant"), start
 
     slopes = np.tan(np.radians(np.arange(-10 * MAX_TILT_DEGREES, 10 * MAX_TILT_DEGREES + 1) / 10))
     # Where the cores cannot tell, as in a single row, the least slope wins.
     slope = max(slopes, key=lambda s: np.square(crowding(s)[0]).sum() * (1 - 0.1 * abs(s)))
     crowd, start = crowding(slope)
-    peaks = start + step * find_peaks(crowd, distance=max(1.4 * radius, 0.6 * spacing) / step)[0]
+    peaks = (
+        start
+        + step * scipy.signal.find_peaks(crowd, distance=max(1.4 * radius, 0.6 * spacing) / step)[0]
+    )
     place = across - slope * along
     _, of_core = np.unique(np.abs(place[:, None] - peaks).argmin(axis=1), return_inverse=True)
     places = np.array([np.median(place[of_core == line]) for line in range(of_core.max() + 1)])

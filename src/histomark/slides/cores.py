@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import cv2
 import numpy as np
-from scipy.spatial import KDTree
+import scipy
 
 from histomark.arrays import Floats, Mask
 from histomark.slides.masks import Bytes, closed, disc, grown, pieces, touching
@@ -102,7 +102,7 @@ def _take_centres(tissue: Bytes, radius: float) -> Floats:
         peaks = np.argwhere((fit >= cv2.dilate(fit, near)) & (fit > -1))[:, ::-1]
         if not len(peaks):
             return np.array(centres, np.float64).reshape(-1, 2)
-        tied = KDTree(peaks).query_pairs(2 * radius, output_type="ndarray")[:, 1]
+        tied = scipy.spatial.KDTree(peaks).query_pairs(2 * radius, output_type="ndarray")[:, 1]
         for centre in np.delete(peaks, tied, axis=0).tolist():
             cv2.circle(tissue, centre, round(1.1 * radius), (0,), cv2.FILLED)
             centres.append(centre)

@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 
 import numpy as np
-from sklearn.model_selection import GroupKFold
 
 from histomark.arrays import Floats, Ints
 from histomark.stats.axes import axis_count, shared_axes
@@ -46,6 +45,8 @@ def fit_familiarity(means: Floats, tiles: Ints, patients: Ints, groups: Ints) ->
 
     With sites as `groups`, the limit allows for the difference that a new site ordinarily makes.
     """
+    from sklearn.model_selection import GroupKFold
+
     held_out, count = np.empty(len(means)), min(axis_count(patients), means.shape[1] // 2)
     for kept, left in GroupKFold(min(FOLDS, len(set(groups)))).split(means, groups=groups):
         held_out[left] = _fit_cloud(means[kept], patients[kept], count).distances(means[left])

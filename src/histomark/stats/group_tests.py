@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+import scipy
 from numpy.typing import ArrayLike, NDArray
-from scipy.stats import false_discovery_control, mannwhitneyu, norm, rankdata
 
 from histomark.stats.metrics import auroc
 
@@ -51,10 +51,14 @@ def stratified_p(
         rows = (strata == stratum) & np.isfinite(values)
         size, chosen = int(rows.sum()), int(second[rows].sum())
         if 0 < chosen < size:
-            scores = rankdata(values[rows]) / (size + 1) - 0.5
+            scores = scipy.stats.rankdata(values[rows]) / (size + 1) - 0.5
             excess += scores[second[rows]].sum()
             variance += chosen * (size - chosen) / size * scores.var(ddof=1)
-    return float(2 * norm.sf(abs(excess) / math.sqrt(variance))) if variance > 0 else math.nan
+    return (
+        float(2 * scipy.stats.norm.sf(abs(excess) / math.sqrt(variance)))
+        if variance > 0
+        else math.nan
+    )
 
 
 def _rank_sum(values: NDArray[np.float64], second: NDArray[np.bool_]) -> dict[str, float]:
@@ -69,9 +73,11 @@ def _rank_sum(values: NDArray[np.float64], second: NDArray[np.bool_]) -> dict[st
         return row
     area = auroc(second, values)
     row |= {"auroc": area.value, "auroc_low": area.low, "auroc_high": area.high}
-    return row | {"p_value": float(mannwhitneyu(*groups).pvalue)}
+    return row | {"p_value": float(scipy.stats.mannwhitneyu(*groups).pvalue)}
 
 
 def _adjusted(p_values: pd.Series) -> pd.Series:
     known = p_values.dropna()
-    return pd.Series(false_discovery_control(known), known.index, float).reindex(p_values.index)
+    return pd.Series(scipy.stats.false_discovery_control(known), known.index, float).reindex(
+        p_values.index
+    )

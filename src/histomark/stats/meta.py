@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from scipy.optimize import brentq
+import scipy
 from scipy.special import chdtri, stdtr, stdtrit
 
 from histomark.arrays import Floats
@@ -42,7 +42,7 @@ def random_effects(effects: Floats, variances: Floats, widening: float = 1.0) ->
 
     tau2, observed = 0.0, effects.var(ddof=1)
     if fit(0.0)[2] > count - 1:
-        tau2 = float(brentq(lambda tau2: fit(tau2)[2] - count + 1, 0, 2 * observed))
+        tau2 = float(scipy.optimize.brentq(lambda tau2: fit(tau2)[2] - count + 1, 0, 2 * observed))
     mean, variance, _ = map(float, fit(tau2))
     half = float(stdtrit(count - 1, 0.975)) * math.sqrt(variance)
     new = Estimate(mean)
@@ -58,7 +58,9 @@ def random_effects(effects: Floats, variances: Floats, widening: float = 1.0) ->
             return float(stdtr(count - 1, (limit - centres) / scales).mean()) - share
 
         ends = mean - 20 * scales.max(), mean + 20 * scales.max()
-        low, high = (float(brentq(beyond, *ends, args=(share,))) for share in (0.025, 0.975))
+        low, high = (
+            float(scipy.optimize.brentq(beyond, *ends, args=(share,))) for share in (0.025, 0.975)
+        )
         new = Estimate(mean, low, high)
     return RandomEffects(Estimate(mean, mean - half, mean + half), new, tau2)
 

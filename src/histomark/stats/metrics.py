@@ -7,8 +7,8 @@ patients who were scored, and not the variation that training again would add.
 import math
 
 import numpy as np
+import scipy
 from numpy.typing import ArrayLike, NDArray
-from scipy.optimize import brentq
 from scipy.special import expit, logit, ndtr
 
 from histomark.arrays import Floats
@@ -172,4 +172,4 @@ def _newcombe_low(area: float, cases: int, controls: int) -> float:
         return area - true - Z_95 * math.sqrt(variance / (cases * controls))
 
     # An area of 1 is itself a root, so the search stops just short of it.
-    return float(brentq(excess, 0, min(area, 1 - 1e-12))) if area > 0 else 0.0
+    return float(scipy.optimize.brentq(excess, 0, min(area, 1 - 1e-12))) if area > 0 else 0.0

@@ -6,9 +6,9 @@ from pathlib import Path
 import cv2
 import numpy as np
 import pandas as pd
+import scipy
 from numba import njit
 from numpy.typing import NDArray
-from scipy.spatial import KDTree
 
 from histomark.cytology.stains import DAB, HAEMATOXYLIN, Colour, Field
 from histomark.runtime.progress import track
@@ -99,7 +99,7 @@ def draw_ihc(
     stains[..., 0] *= (1 + 0.8 * fibres / fibres.std()).clip(0)
     labels, nuclei = np.zeros((2, height, width), np.int32)
     if count:
-        neighbours = KDTree(sites).query(sites, k=range(2, 9))[1]
+        neighbours = scipy.spatial.KDTree(sites).query(sites, k=range(2, 9))[1]
         _paint(plan, neighbours, completeness, membrane_um / mpp / 2, stains, labels, nuclei)
     stains[..., 1] += nuclear_od * np.append(False, positive)[nuclei]
     stains[..., 0] *= 1 + 0.1 * rng.standard_normal((height, width), np.float32)

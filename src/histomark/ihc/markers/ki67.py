@@ -2,7 +2,7 @@
 
 import numpy as np
 import pandas as pd
-from scipy.spatial import KDTree
+import scipy
 
 from histomark.ihc.marker import Grades, Row
 from histomark.ihc.nuclear import nuclear_marker
@@ -16,7 +16,7 @@ def hottest_spot(tumour: pd.DataFrame, grades: Grades) -> float:
     """The highest positive percentage among `HOTSPOT_CELLS` neighbouring tumour cells."""
     xy = tumour[["x_um", "y_um"]].to_numpy()
     squares = (xy // _SPOT_STEP_UM).astype(np.int64) @ (1, 2**31)
-    middles, tree = xy[np.unique(squares, return_index=True)[1]], KDTree(xy)
+    middles, tree = xy[np.unique(squares, return_index=True)[1]], scipy.spatial.KDTree(xy)
     batches = np.array_split(middles, 1 + len(middles) // 2000)
     return 100 * max(
         (grades[tree.query(part, HOTSPOT_CELLS)[1]] > 0).mean(axis=1).max() for part in batches

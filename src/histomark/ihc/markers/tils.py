@@ -6,8 +6,8 @@ from collections.abc import Sequence
 import cv2
 import numpy as np
 import pandas as pd
+import scipy
 from pydantic import Field
-from scipy.spatial import KDTree
 
 from histomark.arrays import Floats, Mask
 from histomark.ihc.marker import Marker, Row, SlideScore
@@ -39,7 +39,7 @@ def score_cells(
     inside, stroma_mm2 = in_epithelium(cells), areas.stroma_mm2
     stromal = lymphocytes[~inside]
     if not outlined and len(tumour):
-        bed = KDTree(_places(tumour))
+        bed = scipy.spatial.KDTree(_places(tumour))
         stromal = stromal[bed.query(_places(stromal))[0] <= scoring.border_um]
         bed_mm2 = _bed_mm2(cells, bed, scoring.border_um)
         stroma_mm2 = min(stroma_mm2, bed_mm2 - areas.epithelium_mm2)
@@ -78,7 +78,7 @@ def _places(cells: pd.DataFrame) -> Floats:
     return cells[["x_um", "y_um"]].to_numpy()
 
 
-def _bed_mm2(cells: pd.DataFrame, bed: KDTree, border_um: float) -> float:
+def _bed_mm2(cells: pd.DataFrame, bed: "scipy.spatial.KDTree", border_um: float) -> float:
     """The area within `border_um` of a tumour cell, less that far from any cell, such as glass."""
     low, high = _places(cells).min(axis=0), _places(cells).max(axis=0)
     shape = ((high - low) // _GRID_UM + 1).astype(int)[::-1]

@@ -52,7 +52,7 @@ class Lesson:
             extra = found.centres(0.27)
             extra = extra[KDTree(centres).query(extra)[0] > 5 / MPP]
             if self.stain == "ihc":
-                # In pale stroma a network takes fibres and red cells for nuclei, and would learn to.
+                # A network takes pale fibres and red cells for nuclei, which must not be taught.
                 extra = extra[(values_at(self._areas(), extra) != 0) | self._is_blue(extra)]
                 marked = self._areas() != UNKNOWN
             centres, trust = np.vstack([centres, extra]), 0.6 if self.stain == "ihc" else 0.35
