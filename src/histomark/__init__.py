@@ -30,6 +30,7 @@ if TYPE_CHECKING:
     from histomark.commands.segmenter_propose import segmenter_propose
     from histomark.commands.segmenter_test import segmenter_test
     from histomark.commands.segmenter_train import segmenter_train
+    from histomark.commands.to_anndata import to_anndata
     from histomark.commands.train import train
     from histomark.commands.tumour_map import tumour_map
     from histomark.commands.view import view
@@ -61,6 +62,7 @@ __all__ = [
     "segmenter_propose",
     "segmenter_test",
     "segmenter_train",
+    "to_anndata",
     "train",
     "tumour_map",
     "view",

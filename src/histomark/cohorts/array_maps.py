@@ -7,6 +7,7 @@ import numpy as np
 
 from histomark.cohorts.sheets import Sheet, is_table, read_sheets
 from histomark.errors import InputError, some
+from histomark.options.frames import frame_of
 from histomark.slides.microarray import ArrayMap, row_letters
 from histomark.slides.sources import slide_name
 
@@ -33,6 +34,10 @@ def read_maps(path: Path, slides: Sequence[str]) -> dict[str, ArrayMap]:
 
 
 def _sheets(path: Path) -> list[Sheet]:
+    frame = frame_of(path)
+    if frame is not None and list(frame.columns) != list(range(frame.shape[1])):
+        # pandas would have renamed a patient who has two cores in the first row.
+        raise InputError("A map has no header. Read it with header=None and dtype=str.")
     if not (sheets := [sheet for sheet in read_sheets(path, set()) if sheet.rows]):
         raise InputError(f"The map {path} is empty. Give a grid with a patient in each cell.")
     return sheets

@@ -196,7 +196,7 @@ def _frame_sheet(path: Path, frame: pd.DataFrame) -> Sheet:
     levels = [] if counts_rows else map(index.get_level_values, range(index.nlevels))
     columns = [*levels, *(column for _, column in frame.items())]
     grid = [list(row) for row in zip(*map(_frame_cells, columns), strict=True)]
-    if not isinstance(frame.columns, pd.RangeIndex):  # as after reading a file with no header
+    if list(frame.columns) != list(range(frame.shape[1])):  # as from a file with no header
         names = ("" if column.name is None else str(column.name) for column in columns)
         grid.insert(0, [_clean(re.sub(r"^Unnamed: \d+$", "", name)) for name in names])
     lines = [line for line, row in enumerate(grid, start=1) if any(row)]

@@ -15,13 +15,14 @@ from histomark.ihc.readings import pair_readings
 from histomark.options.agreement import Agreement
 from histomark.options.declare import command
 from histomark.reports.agreement import AgreementMetrics, write_report
+from histomark.reports.notebook import Shown
 from histomark.runtime.files import read_json, write_csv
 from histomark.runtime.fingerprints import fingerprint
 from histomark.runtime.folder import RunFolder
 
 
 @dataclass(frozen=True, eq=False)
-class ReaderAgreement:
+class ReaderAgreement(Shown):
     """`metrics` is the content of `metrics.json`, and `discordant` that of `discordant.csv`."""
 
     folder: Path

@@ -1,6 +1,7 @@
 """Group a cohort's patients by a locked rule and, where their outcomes are known, test it."""
 
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import pandas as pd
@@ -11,6 +12,7 @@ from histomark.options.declare import command
 from histomark.options.trials import Apply
 from histomark.reports import manuscript
 from histomark.reports.biomarkers import write_test_report
+from histomark.reports.notebook import Shown
 from histomark.runtime.files import write_csv, write_json
 from histomark.runtime.fingerprints import fingerprint
 from histomark.runtime.folder import RunFolder
@@ -20,11 +22,12 @@ WRITES = ("groups.csv", "left_out.csv", "metrics.json", "report.html", *manuscri
 
 
 @dataclass(frozen=True, eq=False)
-class Applied:
+class Applied(Shown):
     """The content of `groups.csv` and, if there were outcomes, of `metrics.json`."""
 
     groups: pd.DataFrame
     metrics: dict[str, Any] | None
+    folder: Path
 
 
 @command(Apply)
@@ -46,8 +49,8 @@ def apply(o: Apply) -> Applied:
         write_csv(out / "groups.csv", grouping.table)
         write_csv(out / "left_out.csv", validation.left_out)
         if not validation.has_outcomes:
-            return Applied(grouping.table, None)
+            return Applied(grouping.table, None, out)
         findings = validation.test()
         write_json(out / "metrics.json", findings.metrics())
         write_test_report(out, validation, findings)
-    return Applied(grouping.table, findings.metrics())
+    return Applied(grouping.table, findings.metrics(), out)

@@ -21,13 +21,14 @@ from histomark.mil.comparison import (
 from histomark.options.declare import command
 from histomark.options.models import Compare
 from histomark.reports.comparison import ComparisonSummary, verdicts, write_report
+from histomark.reports.notebook import Shown
 from histomark.runtime.files import write_csv
 from histomark.runtime.fingerprints import file_digest
 from histomark.runtime.folder import RunFolder
 
 
 @dataclass(frozen=True, eq=False)
-class Comparison:
+class Comparison(Shown):
     """`metrics` has a row for each run and metric, and `differences` for each pair and test."""
 
     folder: Path

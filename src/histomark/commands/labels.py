@@ -20,6 +20,7 @@ from histomark.cohorts.tcga import barcode_sites
 from histomark.errors import InputError, some
 from histomark.options.declare import command, parameters
 from histomark.options.labels import Labels
+from histomark.reports.notebook import Shown
 from histomark.runtime.files import write_bytes, write_csv, write_json
 from histomark.runtime.progress import log
 
@@ -33,7 +34,7 @@ _NOT_CLASSES = {"patient", "site", "hrd_score", "buffa", "buffa_band", "hypoxia_
 
 
 @dataclass(frozen=True, eq=False)
-class LabelFile:
+class LabelFile(Shown):
     """The table that was written to `path`, and the `record` of how it was made."""
 
     path: Path

@@ -35,6 +35,7 @@ from histomark.mil.model import Model
 from histomark.options.declare import command
 from histomark.options.explanations import Morphology
 from histomark.reports.morphology import Study, headline, outlined_tile, write_report
+from histomark.reports.notebook import Shown
 from histomark.runtime.files import atomic_path, read_csv, write_csv
 from histomark.runtime.fingerprints import file_stamps, fingerprint
 from histomark.runtime.folder import RunFolder
@@ -272,7 +273,7 @@ def _measured_box(corner: np.ndarray, side: float, slide: Slide) -> Corners:
 
 
 @dataclass(frozen=True, eq=False)
-class MorphologyResult:
+class MorphologyResult(Shown):
     """The rows of `tests.csv`, `patients.csv` and `status.csv`, and the finding in a sentence.
 
     `status` has a shard's own slides. The other tables are empty while other shards have any left.

@@ -25,7 +25,9 @@ from histomark.training.devices import pick_device
 @command(Predict)
 def predict(o: Predict) -> Result:
     device = pick_device(o.device)
-    models = {name: load_model(o.run / name, device, o.weights) for name in run_names(o.run)}
+    models = {
+        name: load_model(o.run / name, device, o.weights, o.aggregator) for name in run_names(o.run)
+    }
     first = next(iter(models.values()))
     new, questions = Inputs.for_model(o.inputs, first, o.out), Questions.asked(o, first.inputs)
     cohort, scored = _read(o, models, new, questions)
@@ -39,7 +41,14 @@ def predict(o: Predict) -> Result:
     }
     identity |= new.identity(cohort, task) | asdict(questions)
     identity |= {"event_value": o.event_value} if o.event_value else {}
-    reads = [o.table, *o.join, o.slide_table, o.run, *(o.run / name for name in models)]
+    reads = [
+        *new.tables,
+        o.table,
+        *o.join,
+        o.slide_table,
+        o.run,
+        *(o.run / name for name in models),
+    ]
     folder = RunFolder.of(o, identity, reads=reads, writes=run_files(models, RUN_FILES))
     folder.check()
     if new.sources:
@@ -101,7 +110,7 @@ def _overlap(
 
 def _notes(model: Model, has_table: bool, scored: bool, overlap_checked: bool) -> list[str]:
     notes = []
-    if model.features.encoder is None:
+    if model.features.encoder is None and model.features.tool != "table":
         notes.append(
             "These feature files do not name their encoder, so only their width was checked "
             "against the model's."

@@ -22,6 +22,7 @@ from histomark.options.pretraining import Pretrain
 from histomark.options.regions import chosen_classes
 from histomark.recipes.loading import load_recipe
 from histomark.recipes.settings import Section, TileSettings, settings_error
+from histomark.reports.notebook import Shown
 from histomark.reports.pretraining import write_report
 from histomark.runtime.cores import available_cores
 from histomark.runtime.files import read_csv, write_csv
@@ -46,7 +47,7 @@ class _Settings(Section):
 
 
 @dataclass(frozen=True)
-class Pretraining:
+class Pretraining(Shown):
     """The encoder's folder `model/`, a row for each epoch and a row for each slide."""
 
     encoder: Path
@@ -54,6 +55,11 @@ class Pretraining:
     status: pd.DataFrame
     leads: bool = True
     """False in all but one of the processes that `torchrun` started."""
+
+    @property
+    def folder(self) -> Path:
+        """The folder of the run."""
+        return self.encoder.parent
 
 
 @command(Pretrain)

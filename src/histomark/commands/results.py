@@ -7,6 +7,7 @@ import pandas as pd
 
 from histomark.mil.runs import SavedRun
 from histomark.reports.manuscript import counted
+from histomark.reports.notebook import Shown
 from histomark.reports.page import interval
 from histomark.reports.saved import HEADLINE_NAMES, Saved
 from histomark.reports.validation import write_index, write_report
@@ -15,7 +16,7 @@ from histomark.runtime.progress import log
 
 
 @dataclass(frozen=True, eq=False)
-class Result(SavedRun):
+class Result(SavedRun, Shown):
     """A finished run.
 
     With several targets or repeats, each has its own result in `runs`, by its folder's name,

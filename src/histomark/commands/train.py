@@ -3,20 +3,33 @@
 from dataclasses import asdict, replace
 from typing import Any
 
+import pandas as pd
+
 from histomark.cohorts.cohort import Cohort, read_cohort
 from histomark.cohorts.labels.records import label_caveats
+from histomark.cohorts.values import header_key
 from histomark.commands.results import Result, gather, reported
 from histomark.encoders.backbone import load_backbone
 from histomark.encoders.local import shared_name
-from histomark.errors import InputError
+from histomark.errors import InputError, some
+from histomark.mil.auxiliary import restates_target
 from histomark.mil.columns import clinical_values
 from histomark.mil.evaluation import Questions, check_columns
-from histomark.mil.fitting import Learner
-from histomark.mil.inputs import Inputs, as_stored, check_positions, check_recipe, departures
+from histomark.mil.fitting import Examples, Learner
+from histomark.mil.frozen import frozen_features
+from histomark.mil.inputs import (
+    Inputs,
+    as_stored,
+    check_own_aggregators,
+    check_positions,
+    check_recipe,
+    departures,
+)
 from histomark.mil.runs import MODEL_FILES, RUN_FILES, folder_names, run_files
 from histomark.mil.sampling import make_sampler
-from histomark.mil.splits import Splitting
+from histomark.mil.splits import Splits, Splitting
 from histomark.mil.targets import Target, describe_target
+from histomark.mil.tile_bags import TileBags
 from histomark.mil.validation import make_examples, train_one
 from histomark.options.declare import command
 from histomark.options.models import Train
@@ -51,6 +64,8 @@ def train(o: Train) -> Result:
         splitting.split(cohort, goal, goal.truth(cohort), seed) for goal, seed in runs.values()
     ]
     questions.levels(cohort)
+    for goal, _ in runs.values():
+        _auxiliary(o, cohort, goal)
     device, regions = pick_device(o.device), regions_folder(o.regions)
     task = Extraction(
         o.out / "features", recipe.tiles, recipe.encoder, o.device, o.assume_mpp, regions
@@ -59,11 +74,13 @@ def train(o: Train) -> Result:
     identity = inputs.identity(cohort, task) | asdict(questions)
     identity["folds"] = fingerprint([splits.folds.tolist() for splits, _ in planned])
     identity["features"] = inputs.spec(task, backbone).model_dump() if inputs.sources else None
-    folder = _folder(o, recipe, runs, identity)
+    folder = _folder(o, recipe, runs, identity, inputs)
     folder.check()
 
     opened = inputs.open(cohort, task, backbone, overwrite=o.overwrite, spread=Spread.of(o))
     check_positions(recipe, opened)
+    for outputs in {goal.objective.outputs for goal, _ in runs.values()}:
+        check_own_aggregators(recipe, opened.spec.width, outputs)
     if not o.allow_identical_slides:
         opened.refuse_identical_slides()
     cohort, sampler = opened.cohort, make_sampler(opened.bags, recipe.bags)
@@ -75,13 +92,20 @@ def train(o: Train) -> Result:
     learner = Learner(as_stored(recipe, opened.spec), o.coverage, o.sensitivity, clinical)
     checkpoints, finished = o.out / "checkpoints" / fingerprint(folder.run.digest, opened.stamp), {}
     with folder:
+        frozen = None
+        if isinstance(opened.bags, TileBags) and backbone and recipe.optimiser.frozen_epochs:
+            frozen = frozen_features(
+                opened.bags, backbone, opened.spec, device, checkpoints / "features"
+            )
         for (name, (goal, _)), split in zip(runs.items(), planned, strict=True):
             log.info(
                 "Training %s (%s) with the recipe %s", name or goal.name, goal.kind, recipe.name
             )
-            examples = make_examples(opened, sampler, backbone, device, goal)
-            resuming = replace(learner, checkpoints=checkpoints / name)
+            examples = make_examples(opened, sampler, backbone, device, goal, frozen)
+            auxiliary = _auxiliary(o, cohort, goal)
+            resuming = replace(learner, checkpoints=checkpoints / name, auxiliary=auxiliary)
             notes = [*differences, *cohort.notes, *label_caveats([o.table, *o.join], goal.name)]
+            notes += _auxiliary_notes(auxiliary, examples, split[0])
             saved = train_one(
                 o.out / name, opened, examples, goal, resuming, split, questions, notes
             )
@@ -98,9 +122,12 @@ def _read(
     names = [name for name in o.target if not survival or name != survival.name]
     outcomes = [*names, *(survival.columns if survival else [])]
     check_columns(outcomes, list(questions.covariates))
+    inputs.refuse_as_features([*outcomes, *o.auxiliary])
+    columns = [*outcomes, *questions.columns, *splitting.columns]
+    columns += [name for name in o.auxiliary if header_key(name) not in map(header_key, outcomes)]
     cohort = read_cohort(
         o.table,
-        columns=list(dict.fromkeys([*outcomes, *questions.columns, *splitting.columns])),
+        columns=list(dict.fromkeys(columns)),
         files=inputs.files,
         **o.pick("slide_table", "join", "patient_column", "slide_column", "site_column", "where"),
     )
@@ -111,13 +138,50 @@ def _read(
     )
 
 
-def _folder(o: Train, recipe: Recipe, runs: Runs, identity: dict[str, Any]) -> RunFolder:
+def _auxiliary(o: Train, cohort: Cohort, goal: Target) -> pd.DataFrame | None:
+    """The further labels for one target. Several targets may be each other's."""
+    if not o.auxiliary:
+        return None
+    if goal.event:
+        raise InputError("--auxiliary is for classes and numbers, not for survival. Leave it out.")
+    read = {header_key(name): name for name in cohort.patients}
+    keys = dict.fromkeys(map(header_key, o.auxiliary))
+    if keys.keys() & {"site", header_key(o.site_column or "site")}:
+        raise InputError("--auxiliary would teach the model to know the hospital. Leave that out.")
+    names = [read[key] for key in keys if key != header_key(goal.name)]
+    if not names:
+        raise InputError(f"--auxiliary needs a label other than the target '{goal.name}'.")
+    return clinical_values(cohort, names)
+
+
+def _auxiliary_notes(labels: pd.DataFrame | None, examples: Examples, splits: Splits) -> list[str]:
+    if labels is None:
+        return []
+    patients, inner, _ = splits.sides(0)
+    targets = examples.targets[patients]
+    if not restates_target(labels.iloc[patients], targets, inner, examples.objective):
+        return []
+    note = (
+        f"The auxiliary labels {some(labels, 20)} give the target away, so they add nothing to it. "
+        "Leave out any that the target was derived from."
+    )
+    log.warning("%s", note)
+    return [note]
+
+
+def _folder(
+    o: Train, recipe: Recipe, runs: Runs, identity: dict[str, Any], inputs: Inputs
+) -> RunFolder:
     settings = identity | o.pick("seed", "model_inputs", "coverage", "sensitivity")
     settings["targets"] = [*{goal.name: goal.model_dump() for goal, _ in runs.values()}.values()]
-    settings["recipe"] = recipe.model_dump(exclude={"encoder": {"weights"}})
+    settings |= o.pick("auxiliary") if o.auxiliary else {}
+    # A folder from before these settings existed still holds the same run.
+    later = {"frozen_epochs", "min_updates", "auxiliary_share"} - recipe.optimiser.model_fields_set
+    settings["recipe"] = recipe.model_dump(exclude={"encoder": {"weights"}, "optimiser": later})
     settings["recipe"]["encoder"]["name"] = recipe.encoder.name and shared_name(recipe.encoder.name)
     tested = [f"test/{name}" for name in RUN_FILES if o.test_share or o.test_where]
     reads = [o.table, *o.join, o.slide_table, o.folds_from, o.encoder, o.weights, o.tumour]
+    reads += inputs.tables
     return RunFolder.of(
         o, settings, reads=reads, writes=run_files(runs, [*RUN_FILES, *MODEL_FILES, *tested])
     )
@@ -131,7 +195,7 @@ def _inputs(o: Train) -> Inputs:
             "--encoder, --weights, --tumour and --regions apply to --slides. Stored features "
             "keep the settings that they were extracted with."
         )
-    return Inputs.of_features(o.features) if o.features else Inputs.of_slides(o.slides)
+    return Inputs.of_features_or_tables(o.features) if o.features else Inputs.of_slides(o.slides)
 
 
 def _survival(

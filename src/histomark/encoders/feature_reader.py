@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from histomark.encoders.feature_table import rows_of
 from histomark.encoders.features import FORMAT_VERSION, FeatureSpec
 from histomark.encoders.local import shared_name
 from histomark.errors import InputError, NoTiles, SlideError
@@ -57,6 +58,8 @@ def find_feature_files(paths: Iterable[Path]) -> list[tuple[str, Path]]:
 
 def read_features(path: Path) -> SlideFeatures:
     """Read a whole feature file, or raise a `SlideError` that says what is wrong with it."""
+    if rows := rows_of(path):
+        return SlideFeatures(rows.features, rows.spec)
     if path.suffix.lower() == ".pt":
         features = _as_rows(_read_tensor(path), path)
         return SlideFeatures(features, FeatureSpec(tool="unknown", width=features.shape[1]))

@@ -14,10 +14,11 @@ from histomark.recipes.settings import EncoderSettings, Section, TileSettings
 class FeatureSpec(Section):
     """How features were made. Other tools' files state less: the rest is None."""
 
-    tool: Literal["histomark", "trident", "stamp", "unknown"]
+    tool: Literal["histomark", "trident", "stamp", "table", "unknown"]
     width: int
     encoder: str | None = None
     revision: str | None = None
+    """A digest of the encoder's weights, or of the names of a table's columns."""
     pooling: Literal["cls", "mean", "cls+mean"] | None = None
     input_px: int | None = None
     colours: tuple[tuple[float, ...], tuple[float, ...]] | None = None
@@ -32,6 +33,8 @@ class FeatureSpec(Section):
         """Each way in which `other` differs, as "key: its value, not ours"."""
         if self.tool != other.tool:
             return [f"made by: {other.tool}, not {self.tool}"]
+        if self.tool == "table" and self.revision != other.revision:
+            return [f"its {other.width} columns are not the {self.width} of the other table"]
         ours, theirs = self._meaning(), other._meaning()
         if self.revision and self.revision == other.revision:
             del ours["encoder"]  # the same weights under another name or in another folder

@@ -158,6 +158,7 @@ class ModelFile:
     run: Path
     revision: str
     weights: str | Path | None
+    aggregators: tuple[str, ...] = ()
 
     def on(self, device: torch.device) -> Model:
         """The model, with its weights frozen."""
@@ -166,7 +167,7 @@ class ModelFile:
 
 @lru_cache(maxsize=2)  # the options are checked against a copy on the CPU
 def _load(file: ModelFile, device: torch.device) -> Model:
-    model = load_model(file.run, device, file.weights)
+    model = load_model(file.run, device, file.weights, file.aggregators)
     for network in model.networks:
         network.requires_grad_(False)
     return model
@@ -311,8 +312,10 @@ class ExplainedCohort:
     def __init__(self, o: Explains) -> None:
         check_assumed(o.assume_mpp)
         self.out, self.run = o.out, choose_run(o.run, o.target)
-        file = ModelFile(self.run, _revision(self.run), o.weights)
+        file = ModelFile(self.run, _revision(self.run), o.weights, tuple(o.aggregator))
         self.model = model = file.on(torch.device("cpu"))
+        # What this process was allowed to load, its workers may import.
+        file = replace(file, aggregators=tuple(sorted({n.settings.name for n in model.networks})))
         self.output, self.record = _output(model.target, o.for_class), TrainedPatients(self.run)
         sources, files = _find(o.slides, o.features, model)
         offered = [(source.name, source.path) for source in sources] or files

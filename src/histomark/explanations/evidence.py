@@ -226,7 +226,7 @@ def tile_evidence(margin: Margin, slide: SlideBags, steps: int = STEPS) -> Float
 def _slopes(network: Network, weights: Tensor, start: Tensor, change: Bag, place: float) -> Tensor:
     """How fast each tile (B, size) moves its bag's margin at this `place`, times the size."""
     # A model of the mean feature needs only that, and has one gradient for all tiles.
-    of_mean = isinstance(network.aggregator, Linear)
+    of_mean = getattr(type(network.aggregator), "summarise", None) is Linear.summarise
     way = Bag(change.tiles.mean(1, keepdim=True)) if of_mean else change
     point = torch.add(start, way.tiles, alpha=place).requires_grad_()
     with torch.enable_grad():

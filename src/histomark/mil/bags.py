@@ -82,7 +82,7 @@ class FeatureBags:
                 self.damaged += not isinstance(error, NoTiles)
                 continue
             self._turnover.add(bag.tiles.nbytes)
-            if cached + bag.tiles.nbytes <= CACHE_BYTES:
+            if cached + bag.tiles.nbytes <= CACHE_BYTES or spec.tool == "table":
                 cached += bag.tiles.nbytes
                 self._cache[len(self.paths)] = bag
             else:

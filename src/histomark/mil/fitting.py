@@ -19,13 +19,14 @@ from histomark.encoders.backbone import Backbone
 from histomark.mil.aggregator import PooledAggregator
 from histomark.mil.aggregators import find_aggregator, with_defaults
 from histomark.mil.augmentation import augment
-from histomark.mil.bags import Bag, BagSource, chunks, collate
+from histomark.mil.auxiliary import soften
+from histomark.mil.bags import Bag, BagSource, FeatureBags, chunks, collate
 from histomark.mil.clinical import fit_clinical
 from histomark.mil.model import FoldModel
 from histomark.mil.network import Network, group_means, score_slides
 from histomark.mil.objectives import Objective
 from histomark.mil.ridge import fit_linear
-from histomark.mil.sampling import Sampler
+from histomark.mil.sampling import Sampler, make_sampler
 from histomark.mil.splits import Splits
 from histomark.mil.stacking import fit_stack
 from histomark.recipes.settings import (
@@ -45,7 +46,8 @@ from histomark.training.loop import Step, fit, seeded
 class Examples:
     """`patient_of` numbers each slide's patient, and `targets` has a row for each patient.
 
-    Stored features come with their `moments`. Pixels come with the `backbone` to start from.
+    Stored features come with their `moments`. Pixels come with the `backbone` to start from, and
+    may come with its `frozen` features.
     """
 
     sampler: Sampler
@@ -56,6 +58,7 @@ class Examples:
     device: torch.device
     moments: Tensor | None = None
     backbone: Backbone | None = None
+    frozen: FeatureBags | None = None
     summaries: dict[str, Tensor] = field(default_factory=dict)
     """Each pooled aggregator's summaries of all slides, which no fold changes."""
 
@@ -96,21 +99,26 @@ class BlendOptions(Section):
     @field_validator("parts", mode="before")
     @classmethod
     def _named(cls, value: object) -> object:
-        parts = re.findall(r"[\w-]+", value) if isinstance(value, str) else value
+        parts = re.findall(r"[\w.:-]+", value) if isinstance(value, str) else value
         if not isinstance(parts, list | tuple):
             return parts
-        return [{"name": part} if isinstance(part, str) else part for part in parts]
+        return [{"name": part} if isinstance(part, str | type) else part for part in parts]
 
 
 def parts_of(settings: AggregatorSettings) -> list[AggregatorSettings]:
     """The aggregators to fit, with every option spelled out. Only a blend has several."""
+    return [with_defaults(part) for part in named_parts(settings)]
+
+
+def named_parts(settings: AggregatorSettings) -> list[AggregatorSettings]:
+    """The aggregators as they were named, without looking for them."""
     if settings.name != "blend":
-        return [with_defaults(settings)]
+        return [settings]
     try:
         options = BlendOptions.model_validate(settings.model_extra)
     except ValidationError as error:
         raise settings_error(error, BlendOptions, "Aggregator 'blend'") from None
-    return [with_defaults(part) for part in options.parts]
+    return list(options.parts)
 
 
 def fit_exactly(
@@ -142,7 +150,7 @@ def fit_exactly(
 
 
 def _summaries(examples: Examples, aggregator: PooledAggregator) -> Tensor:
-    key = f"{aggregator.name} {aggregator.options}"
+    key = f"{type(aggregator)} {aggregator.options}"
     if key not in examples.summaries:
         bags = (examples.source.read(slide) for slide in range(len(examples.patient_of)))
         batches = (collate(group, torch.device("cpu")) for group in chunks(bags))
@@ -154,6 +162,8 @@ def _summaries(examples: Examples, aggregator: PooledAggregator) -> Tensor:
 VALIDATION_BAGS = 4
 # Small bags share a pass through the backbone, up to this many pixels.
 MAX_PIXELS = 32 * 224**2
+# A feature that hardly varies may wake up in fine-tuning, so it is not magnified without limit.
+TUNED_SCALE_FLOOR = 0.5
 
 Draw = tuple[int, Ints | None, float]
 """A bag to train on: its slide, its tiles and its weight."""
@@ -171,19 +181,33 @@ def fit_by_gradient(
     """Train `optimiser.members` networks on `patients`, whose inner folds are `inner`."""
     objective, networks = examples.objective, []
     sums, counts = torch.zeros(len(patients), objective.outputs), torch.zeros(len(patients), 1)
-    with progress(settings.name, optimiser.members * optimiser.epochs) as advance:
+    stages = [(examples, optimiser)]
+    if examples.frozen is not None:
+        stages.insert(0, _frozen_stage(examples, examples.frozen, optimiser))
+    epochs = sum(schedule.epochs for _, schedule in stages)
+    with progress(settings.name, optimiser.members * epochs) as advance:
         for member in range(optimiser.members):
             left_out = inner == member % (inner.max() + 1)
             with seeded(seed, member) as rng:
-                backbone = copy.deepcopy(examples.backbone)
-                network = Network(settings, examples.width, objective.outputs, backbone)
-            trainer = _Trainer(network, examples, optimiser, patients[~left_out])
-            checkpoint = checkpoints and checkpoints / f"{member}.pt"
-            trainer.run(patients[left_out], int(rng.integers(2**32)), checkpoint, advance)
+                network = Network(settings, examples.width, objective.outputs)
+            for stage, (seen, schedule) in enumerate(stages):
+                network.backbone = copy.deepcopy(seen.backbone)
+                trainer = _Trainer(network, seen, schedule, patients[~left_out])
+                checkpoint = checkpoints and checkpoints / f"{member}{'-tuned' * stage}.pt"
+                trainer.run(patients[left_out], int(rng.integers(2**32)), checkpoint, advance)
             sums[left_out] += examples.score([network], patients[left_out])[0]
             counts[left_out] += 1
             networks.append(network)
     return Fitted(networks, sums / counts)
+
+
+def _frozen_stage(
+    examples: Examples, features: FeatureBags, optimiser: OptimiserSettings
+) -> tuple[Examples, OptimiserSettings]:
+    """The aggregator learns first. While its weights are random, they would mislead the encoder."""
+    sampler = make_sampler(features, examples.sampler.settings)
+    stored = replace(examples, sampler=sampler, moments=features.moments, backbone=None)
+    return stored, optimiser.model_copy(update={"epochs": optimiser.frozen_epochs})
 
 
 @dataclass(frozen=True)
@@ -202,7 +226,8 @@ class _Trainer:
     ) -> None:
         network, examples, optimiser = self.network, self.examples, self.optimiser
         if examples.moments is not None:
-            network.standardise(examples.moments[examples.slides_of(self.patients)])
+            floor = 0.0 if examples.frozen is None else TUNED_SCALE_FLOOR
+            network.standardise(examples.moments[examples.slides_of(self.patients)], floor)
         network.to(examples.device)
         quick = replace(examples, sampler=_validation_sampler(examples.sampler))
 
@@ -211,6 +236,7 @@ class _Trainer:
             return examples.objective.mean_loss(scores, examples.targets[validation])
 
         backbone = network.backbone.parameters() if network.backbone else ()
+        tunes = network.backbone is not None and examples.frozen is not None
         # On a CPU that route compiles a kernel for each shape, which pays only if bags are alike.
         full_bags = np.median(examples.source.sizes) >= examples.sampler.settings.size
         with quick_products(examples.device, enabled=bool(full_bags)):
@@ -223,8 +249,9 @@ class _Trainer:
                 checkpoint=checkpoint,
                 on_epoch=lambda _: advance(1),
                 groups=[(backbone, optimiser.backbone_rate)],
+                start_counts=tunes,
             )
-        advance(optimiser.epochs - len(history))
+        advance(max(0, optimiser.epochs - len(history)))
         if examples.objective.ranks_only:
             # Networks can be averaged and pooled only if they agree on where zero is.
             network.offset += quick.score([network], self.patients)[0].mean(0).to(examples.device)
@@ -239,6 +266,8 @@ class _Trainer:
             draws += [(slide, rows, 1 / (slide_counts[slide] * len(bags))) for rows in bags]
         # Even batches, so that no update rests on a last bag or two.
         count = -(-len(draws) // self.optimiser.batch)
+        if not examples.objective.ranks_only:
+            count = max(count, min(self.optimiser.min_updates, len(draws)))
         for numbers in np.array_split(rng.permutation(len(draws)), count):
             yield self._losses([draws[number] for number in numbers], len(self.patients) / count)
 
@@ -287,15 +316,23 @@ def _validation_sampler(sampler: Sampler) -> Sampler:
     return quick
 
 
+STRETCH_SPREAD = 1.0
+
+
 @dataclass(frozen=True)
 class Learner:
-    """How each fold's model is made. `inputs` are the clinical columns that join the image."""
+    """How each fold's model is made.
+
+    `inputs` are the clinical columns that join the image, and `auxiliary` the further labels that
+    only training sees.
+    """
 
     recipe: Recipe
     coverage: float = 0.9
     sensitivity: float = 0.95
     inputs: pd.DataFrame | None = None
     checkpoints: Path | None = None
+    auxiliary: pd.DataFrame | None = None
 
     def cross_validate(self, examples: Examples, splits: Splits) -> tuple[list[FoldModel], Tensor]:
         """The fold models, and each one's scores (folds, patients, outputs) for unseen patients.
@@ -323,11 +360,23 @@ class Learner:
         centre, scale = objective.units(examples.targets[patients])
         examples = replace(examples, targets=(examples.targets - centre) / scale)
         targets = examples.targets[patients]
+        if self.auxiliary is not None:
+            share = self.recipe.optimiser.auxiliary_share
+            taught = torch.full((len(examples.targets), objective.outputs), torch.nan)
+            taught[patients] = soften(
+                self.auxiliary.iloc[patients], targets, inner, objective, share
+            )
+            examples = replace(examples, targets=taught)
         parts = [
             self._fit_part(examples, settings, patients, inner, seed, number)
             for number, settings in enumerate(parts_of(self.recipe.aggregator))
         ]
         held_out, prior = [part.held_out for part in parts], [1 / len(parts)] * len(parts)
+        if self.auxiliary is not None:
+            # Softened targets give timid scores, so the true ones decide how far to stretch them.
+            blended = objective.scores(objective.unscore(torch.stack(held_out)).mean(0, True))
+            (stretch,) = fit_stack(objective, blended, targets, [1.0], STRETCH_SPREAD).weights
+            prior = [stretch * weight for weight in prior]
         clinical = None
         if self.inputs is not None:
             fit = fit_clinical(self._of(patients), targets, inner, objective)

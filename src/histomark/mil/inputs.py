@@ -1,10 +1,11 @@
 """What `train` and `predict` read: feature files, slides to extract, or slides as pixels."""
 
+import hashlib
 import logging
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -15,20 +16,23 @@ from torch import Tensor
 
 from histomark.cohorts.cohort import Cohort, read_cohort
 from histomark.cohorts.slide_lists import resolve_slides
+from histomark.cohorts.values import header_key
 from histomark.encoders.backbone import Backbone
 from histomark.encoders.feature_reader import find_feature_files
+from histomark.encoders.feature_table import is_feature_table, read_feature_table, rows_of
 from histomark.encoders.features import FeatureSpec
 from histomark.encoders.inference import load_encoder
 from histomark.encoders.table import find_row
 from histomark.errors import InputError, SlideError, some
 from histomark.mil.aggregator import PooledAggregator
-from histomark.mil.aggregators import find_aggregator
+from histomark.mil.aggregators import AGGREGATORS, find_aggregator
 from histomark.mil.augmentation import check_augmentations
 from histomark.mil.bags import FeatureBags, content_digest, origin_digest
 from histomark.mil.columns import with_inputs
-from histomark.mil.fitting import parts_of
+from histomark.mil.fitting import named_parts, parts_of
 from histomark.mil.model import Model
 from histomark.mil.network import Network
+from histomark.mil.plugins import check_contract, import_named
 from histomark.mil.tile_bags import TileBags
 from histomark.options.declare import Paths, as_paths
 from histomark.options.groups import Encodes, PatientsWithSlides
@@ -94,7 +98,7 @@ class Opened:
     @property
     def stamp(self) -> str:
         """A digest of the very tiles that were opened, for checkpoints to be kept under."""
-        return fingerprint(file_stamps(self.bags.paths), self.bags.sizes)
+        return fingerprint(_stamps(self.bags.paths), self.bags.sizes)
 
     @torch.no_grad()
     def mean_features(self, network: Network, slides: Iterable[int]) -> Tensor:
@@ -114,6 +118,8 @@ class Inputs:
 
     files: list[tuple[str, Path]]
     sources: dict[Path, SlideSource]
+    tables: Sequence[Path] = ()
+    """The tables of features, for whose rows `files` has a path each."""
 
     @classmethod
     def of_features(cls, inputs: Paths) -> "Inputs":
@@ -126,6 +132,29 @@ class Inputs:
         return cls(files, {})
 
     @classmethod
+    def of_features_or_tables(cls, inputs: Paths) -> "Inputs":
+        """Feature files, or else the slides of tables of features."""
+        paths = as_paths(inputs)
+        if not (tables := [path for path in paths if is_feature_table(path)]):
+            return cls.of_features(paths)
+        if len(tables) < len(paths):
+            raise InputError(f"Give either tables of features, such as {tables[0]}, or files.")
+        files = [file for table in tables for file in read_feature_table(table)]
+        if len(set(files)) < len(files):
+            raise InputError("Some slides are in several tables of features. Join the tables.")
+        return cls(files, {}, tables)
+
+    def refuse_as_features(self, names: Iterable[str]) -> None:
+        """A label among the features would be predicted from itself."""
+        columns = {rows.columns for _, path in self.files if (rows := rows_of(path))}
+        held = {header_key(name) for each in columns for name in each}
+        if labels := [name for name in names if header_key(name) in held]:
+            raise InputError(
+                f"The table of features has the labels {some(labels)}, which the model would be "
+                "given. Keep only the slides' names and their features in that table."
+            )
+
+    @classmethod
     def of_slides(cls, inputs: Paths) -> "Inputs":
         """The slides in files, folders and tables."""
         sources = resolve_slides(as_paths(inputs))
@@ -135,6 +164,10 @@ class Inputs:
     def for_model(cls, inputs: Paths, model: Model, out: Path) -> "Inputs":
         """Tell slides from feature files. What an earlier run wrote in `out` is neither."""
         paths, own = as_paths(inputs), (out / "features").resolve()
+        if model.features.tool == "table":
+            if not all(map(is_feature_table, paths)):
+                raise InputError("This model was trained on a table of features, so it needs one.")
+            return cls.of_features_or_tables(paths)
         features = [f for f in find_feature_files(paths) if f[1].resolve().parent != own]
         if model.reads_pixels:
             try:
@@ -206,7 +239,7 @@ class Inputs:
         slides = cohort.slides
         identity: dict[str, Any] = {
             "cohort": fingerprint(cohort.patients.to_csv(), slides[["slide", "patient"]].to_csv()),
-            "files": fingerprint(file_stamps(slides["path"])),
+            "files": fingerprint(_stamps(slides["path"])),
         }
         if self.sources:
             sources = self._sources_of(cohort)
@@ -287,6 +320,13 @@ def _quietly() -> Iterator[None]:
         log.removeFilter(only_warnings)
 
 
+def _stamps(paths: Iterable[Path]) -> list[Any]:
+    """The stamps of the files, and a digest of each slide that is rows of a table."""
+    rows = {path: rows_of(path) for path in paths}
+    digests = [hashlib.sha256(own.features.tobytes()).hexdigest() for own in rows.values() if own]
+    return [*file_stamps(path for path, own in rows.items() if not own), *digests]
+
+
 def _outlines_digest(regions: Path, sources: Sequence[SlideSource]) -> str:
     digests = {}
     for source in sources:
@@ -310,22 +350,32 @@ def _without(cohort: Cohort, unusable: dict[Path, str]) -> Cohort:
 def check_recipe(recipe: Recipe, *, from_pixels: bool, survival: bool) -> None:
     """Refuse settings that are wrong in themselves, or for this kind of input or target."""
     check_augmentations(recipe.bags.augment)
+    import_named(part.name for part in named_parts(recipe.aggregator))
     if from_pixels and recipe.encoder.precision == "int8":
         raise InputError("An encoder cannot be fine-tuned in int8. Set encoder.finetune=false.")
     for part in parts_of(recipe.aggregator):
         kind, options = find_aggregator(part)
-        with seeded(0):
-            trial = kind(8, 2, options)  # finds a missing extra
-        if from_pixels and isinstance(trial, PooledAggregator):
+        if part.name in AGGREGATORS:
+            with seeded(0):
+                kind(8, 2, options)  # finds a missing extra
+        if from_pixels and issubclass(kind, PooledAggregator):
             raise InputError(
                 f"The aggregator '{part.name}' is fitted to fixed features, so it cannot fine-tune "
                 "an encoder. Set encoder.finetune=false, or choose a recipe such as abmil."
             )
-        if survival and recipe.optimiser.batch == 1 and not isinstance(trial, PooledAggregator):
+        if survival and recipe.optimiser.batch == 1 and not issubclass(kind, PooledAggregator):
             raise InputError(
                 "Survival is learned by comparing the patients of an update, so optimiser.batch=1 "
                 "would learn nothing. Add --set optimiser.batch=32."
             )
+
+
+def check_own_aggregators(recipe: Recipe, width: int, outputs: int) -> None:
+    """Try the user's own aggregators out, before any training."""
+    for part in parts_of(recipe.aggregator):
+        if part.name not in AGGREGATORS:
+            kind, options = find_aggregator(part)
+            check_contract(part.name, partial(kind, width, outputs, options), width, outputs)
 
 
 def check_positions(recipe: Recipe, opened: Opened) -> None:

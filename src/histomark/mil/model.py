@@ -18,10 +18,12 @@ from histomark.encoders.backbone import load_backbone
 from histomark.encoders.features import FeatureSpec
 from histomark.encoders.local import shared_name
 from histomark.errors import InputError
+from histomark.mil.aggregators import AGGREGATORS
 from histomark.mil.aggregators.kernel import LandmarkKernel
 from histomark.mil.clinical import ClinicalModel
 from histomark.mil.network import Network
 from histomark.mil.objectives import Objective
+from histomark.mil.plugins import TOLERANCE, import_named, trial_outputs
 from histomark.mil.stacking import Stack
 from histomark.mil.targets import Target
 from histomark.recipes.settings import AggregatorSettings, Recipe
@@ -65,7 +67,10 @@ class FoldModel:
 
 @dataclass(frozen=True)
 class Model:
-    """All that is needed to predict new slides. It names no patient or slide."""
+    """All that is needed to predict new slides. It names no patient or slide.
+
+    `auxiliary` names the further labels that it learnt from.
+    """
 
     target: Target
     recipe: Recipe
@@ -74,6 +79,7 @@ class Model:
     familiarity: Familiarity
     coverage: float
     sensitivity: float
+    auxiliary: Sequence[str] = ()
 
     @property
     def networks(self) -> list[Network]:
@@ -139,6 +145,8 @@ class ModelRecord(Record):
     sensitivity: float
     familiar: _Familiar
     folds: list[_Fold]
+    auxiliary: list[str] = []
+    trial_outputs: list[float] = []
 
     @classmethod
     def upgraded(cls, content: dict[str, Any], version: int) -> dict[str, Any]:
@@ -174,10 +182,11 @@ def save_model(model: Model, folder: Path) -> None:
             _Fold(**vars(fold) | {"parts": [[n.settings for n in part] for part in fold.parts]})
             for fold in model.folds
         ],
+        trial_outputs=_trial_outputs(model).tolist(),
         **{
             k: getattr(model, k)
             for k in ModelRecord.model_fields
-            if k not in ("format_version", "familiar", "folds")
+            if k not in ("format_version", "familiar", "folds", "trial_outputs")
         },
     )
     with atomic_path(folder) as partial:
@@ -185,22 +194,45 @@ def save_model(model: Model, folder: Path) -> None:
         write_weights(partial / WEIGHTS, weights)
 
 
+def _trial_outputs(model: Model) -> Tensor:
+    """What the user's own aggregators of the first fold make of fixed bags."""
+    own = [part[0] for part in model.folds[0].parts if part[0].settings.name not in AGGREGATORS]
+    found = [trial_outputs(network.aggregator, model.features.width).flatten() for network in own]
+    return torch.cat([torch.zeros(0), *found])
+
+
 def model_folder(run: Path) -> Path:
     """The model folder of a run. `run` may also be that folder itself."""
     return run if (run / "model.json").is_file() else run / "model"
 
 
-def load_model(run: Path, device: torch.device, weights: str | Path | None = None) -> Model:
+def load_model(
+    run: Path,
+    device: torch.device,
+    weights: str | Path | None = None,
+    aggregators: Sequence[str] = (),
+) -> Model:
     """Read the model of a run.
 
     A fine-tuned model is rebuilt on its original encoder, of which `weights` is a local copy.
+    `aggregators` are the import paths that the user allows to be imported.
     """
     stored, folder = ModelRecord.of_run(run), model_folder(run)
+    import_named(aggregators)
     try:
         model = _build(stored, load_file(folder / WEIGHTS), weights)
     except (OSError, ValueError, KeyError, TypeError, RuntimeError, SafetensorError) as error:
         cause = " ".join(str(error).split())[:200]
-        raise InputError(f"The model in {folder} is damaged ({cause}). Copy it again.") from None
+        other = ", or its aggregator's code has changed" * bool(stored.trial_outputs)
+        raise InputError(
+            f"The model in {folder} is damaged{other} ({cause}). Copy it again."
+        ) from None
+    then, now = torch.tensor(stored.trial_outputs), _trial_outputs(model)
+    if then.shape != now.shape or not torch.allclose(then, now, TOLERANCE, TOLERANCE):
+        raise InputError(
+            f"The aggregator's code no longer gives the results that it gave when {folder} was "
+            "trained. Use that version of the code, or train the model again."
+        )
     for network in model.networks:
         network.to(device).eval()
     if any(isinstance(network.aggregator, LandmarkKernel) for network in model.networks):
@@ -226,9 +258,8 @@ def _build(stored: ModelRecord, tensors: dict[str, Tensor], weights: str | Path 
     ]
     cloud = Cloud(*(tensors[f"cloud.{field.name}"].numpy() for field in fields(Cloud)))
     familiarity = Familiarity(cloud, **dict(stored.familiar))
-    model = Model(
-        target, stored.recipe, features, folds, familiarity, stored.coverage, stored.sensitivity
-    )
+    aims = stored.coverage, stored.sensitivity
+    model = Model(target, stored.recipe, features, folds, familiarity, *aims, stored.auxiliary)
     for number, built in enumerate(model.networks):
         built.load_state_dict({key: tensors[f"{number}.{key}"] for key in built.state_dict()})
     return model

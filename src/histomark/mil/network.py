@@ -52,10 +52,14 @@ class Network(nn.Module):
                 module.eval()
         return self
 
-    def standardise(self, moments: Tensor) -> None:
-        """Scale each feature by the training slides' means and variances (slides, 2, D)."""
+    def standardise(self, moments: Tensor, floor: float = 0.0) -> None:
+        """Scale each feature by the training slides' means and variances (slides, 2, D).
+
+        No feature's spread is taken to be under `floor` times the mean spread.
+        """
         between, self.centre = torch.var_mean(moments[:, 0], 0, correction=0)
         spread = (between + moments[:, 1].mean(0)).sqrt()
+        spread = spread.clamp_min(floor * spread.mean())
         self.scale = torch.where(spread > 1e-6 * (1 + self.centre.abs()), spread, 1.0)
 
     def encode(self, bag: Bag) -> Bag:

@@ -30,6 +30,10 @@ class Objective:
         """Outputs that give these scores."""
         return scores
 
+    def as_scores(self, targets: Tensor) -> Tensor:
+        """The scores (n, outputs) of a perfect model. `loss` takes these as targets too."""
+        return targets
+
     def units(self, targets: Tensor) -> tuple[float, float]:
         """The centre and the scale in which these training targets are learned."""
         return float(targets.mean()), float(targets.std(correction=0)) or 1.0
@@ -44,7 +48,11 @@ class Classification(Objective):
     """Cross-entropy. Targets number the classes, and scores are their probabilities."""
 
     def loss(self, outputs: Tensor, targets: Tensor, weights: Tensor) -> Tensor:
-        return functional.cross_entropy(outputs, targets[:, 0].long(), reduction="none") @ weights
+        classes = targets[:, 0].long() if targets.shape[1] == 1 else targets
+        return functional.cross_entropy(outputs, classes, reduction="none") @ weights
+
+    def as_scores(self, targets: Tensor) -> Tensor:
+        return functional.one_hot(targets[:, 0].long(), self.outputs).to(targets.dtype)
 
     def scores(self, outputs: Tensor) -> Tensor:
         return outputs.softmax(-1)

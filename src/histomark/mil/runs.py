@@ -56,7 +56,9 @@ class Summary(Record):
     score: str | None = None
     reverse: bool = False
     reads_pixels: bool = False
+    one_vector: bool = False
     model_inputs: list[str] = []
+    auxiliary: list[str] = []
     parts: list[tuple[str, float]] = []
     threshold: float | None = None
     coverage: float | None = None
@@ -84,6 +86,7 @@ class Summary(Record):
         same = ("target", "recipe", "features", "reads_pixels", "coverage", "sensitivity")
         return cls(
             model_inputs=model.inputs,
+            auxiliary=model.auxiliary,
             parts=list(zip([*parts, "clinical columns"], weights.tolist(), strict=False)),
             threshold=model.decision.threshold if model.decision else None,
             folds=len(model.folds),
@@ -209,6 +212,7 @@ def save_results(
     found = {key: getattr(evaluation, key) for key in ("uncounted_folds", "pooled_sites")}
     used = ("histomark", "numpy", "scipy", "scikit-learn", "torch")
     found["software"] = {name: version(name) for name in used}
+    found["one_vector"] = slides is not None and bool((slides["tiles"] == 1).all())
     summary.model_copy(update=found).save(out / "summary.json")
     return SavedRun(out, predictions, metrics, left_out, failed)
 

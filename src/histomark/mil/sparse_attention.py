@@ -8,12 +8,15 @@ import numba
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from scipy.spatial import KDTree
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from histomark.arrays import Floats
 
 NONE = -1
+FARTHEST = 1e18
+MEASURED_TILES = 64
 
 
 def draw_keys(
@@ -22,20 +25,35 @@ def draw_keys(
     per_ring: int,
     layers: int,
     rng: np.random.Generator,
-    ring_width: float | None = None,
+    radii: Sequence[float] = (),
 ) -> NDArray[np.int32]:
     """For each layer, tile and ring, other tiles drawn evenly and without replacement.
 
     The result is (layers, N, rings, per_ring), filled up with `NONE` where a ring has too few.
     A tile's rings hold equal shares of the other tiles, nearest first and ties in the bag's
-    order. With `ring_width`, in the units of `positions` (N, 2), they have that width instead,
-    and tiles past the last ring are never drawn.
+    order. With `radii`, in the units of `positions` (N, 2), the rings end at those instead, and
+    tiles past the last ring are never drawn.
     """
     x, y = np.ascontiguousarray(positions.T, dtype=np.float32)
     keys = np.full((layers, len(x), rings, per_ring), NONE, dtype=np.int32)
-    edges = np.square(np.arange(1, rings + 1) * ring_width if ring_width else [])
-    _draw(x, y, edges.astype(np.float32), keys, rng)
+    _draw(x, y, np.square(radii).astype(np.float32), keys, rng)
     return keys
+
+
+def growing_radii(positions: NDArray[np.floating], rings: int, per_ring: int) -> list[float]:
+    """Rings that reach from a tile's nearest neighbours to the whole bag, in equal ratios.
+
+    The first holds about twice `per_ring` tiles. They are measured on the bag itself, so neither
+    its size nor the spacing of its tiles matters.
+    """
+    nearest = min(2 * per_ring, len(positions) - 1)
+    if nearest < 1:
+        return [FARTHEST] * rings
+    some = positions[:: -(-len(positions) // MEASURED_TILES)]
+    reach = np.median(KDTree(positions).query(some, [nearest + 1])[0])
+    areas = np.geomspace(1, len(positions) / nearest, rings)[:-1]
+    # A little wider, so that rounding does not decide on the neighbours of a regular grid.
+    return [*(1.01 * reach * np.sqrt(areas)), FARTHEST]
 
 
 @numba.njit(cache=True, nogil=True)
@@ -112,25 +130,32 @@ Indices = NDArray[np.int64]
 
 @dataclass(frozen=True)
 class SparseAttention:
-    """A mixer in which packed token `t` attends to `keys[bounds[t] : bounds[t + 1]]`."""
+    """A mixer in which packed token `t` attends to `keys[bounds[t] : bounds[t + 1]]`.
+
+    Each key's `handicap` is taken off its score: in full by the first head, and not by the last.
+    """
 
     bounds: Indices
     keys: Indices
+    handicap: NDArray[np.float32]
 
     def __call__(self, qkv: Tensor) -> Tensor:
         """Attended values (T, heads, d) from queries, keys and values (T, 3, heads, d)."""
         if qkv.device.type != "cpu":
             return self.gathered(qkv)
-        return _Compiled.apply(qkv.float().contiguous(), self.bounds, self.keys)
+        return _Compiled.apply(qkv.float().contiguous(), self.bounds, self.keys, self._by_head(qkv))
+
+    def _by_head(self, qkv: Tensor) -> Tensor:
+        return torch.from_numpy(self.handicap)[:, None] * torch.linspace(1, 0, qkv.shape[2])
 
     def gathered(self, qkv: Tensor) -> Tensor:
         """The same in torch's own operations, for any device. It copies every key."""
         keys = torch.from_numpy(self.keys).to(qkv.device)
         owners = torch.from_numpy(np.arange(len(qkv)).repeat(np.diff(self.bounds))).to(qkv.device)
-        heads = []
-        for head in qkv.float().unbind(2):
+        heads, handicaps = [], self._by_head(qkv).to(qkv.device).T
+        for head, handicap in zip(qkv.float().unbind(2), handicaps, strict=True):
             query, key, value = head.unbind(1)
-            scores = (query[owners] * key[keys]).sum(1) * query.shape[1] ** -0.5
+            scores = (query[owners] * key[keys]).sum(1) * query.shape[1] ** -0.5 - handicap
             zeros = scores.new_zeros(len(qkv))
             top = zeros.scatter_reduce(0, owners, scores.detach(), "amax", include_self=False)
             weights = (scores - top[owners]).exp()
@@ -139,12 +164,13 @@ class SparseAttention:
         return torch.stack(heads, 1)
 
 
-def with_class_tokens(bags: Sequence[NDArray[np.int32]]) -> list[SparseAttention]:
+def with_class_tokens(bags: Sequence[NDArray[np.int32]], decay: float = 0) -> list[SparseAttention]:
     """Each layer's attention for packed bags, from the keys that `draw_keys` gave each bag.
 
-    A class token sees its whole bag, and every tile sees its class token.
+    A class token sees its whole bag, and every tile sees its class token. A key's handicap is
+    `decay` for each ring inside its own.
     """
-    counts, keys, start = [[0]], [], 0
+    counts, keys, rings, start = [[0]], [], [], 0
     for drawn in bags:
         layers, tiles = drawn.shape[:2]
         seen = np.zeros((layers, tiles, 1 + drawn[0, 0].size), dtype=np.int64)
@@ -153,18 +179,20 @@ def with_class_tokens(bags: Sequence[NDArray[np.int32]]) -> list[SparseAttention
         real[:, 0] = True
         counts += [[tiles + 1], real.sum(1)]
         keys += [np.tile(np.arange(tiles + 1), (layers, 1)) + start, seen[:, real] + start]
+        ring_of = np.append(0, np.arange(drawn.shape[2]).repeat(drawn.shape[3]))
+        rings += [np.zeros(tiles + 1), ring_of[real.nonzero()[1]]]
         start += tiles + 1
-    bounds = np.concatenate(counts).cumsum()
-    return [SparseAttention(bounds, np.ascontiguousarray(row)) for row in np.hstack(keys)]
+    bounds, handicap = np.concatenate(counts).cumsum(), decay * np.hstack(rings, dtype=np.float32)
+    return [SparseAttention(bounds, np.ascontiguousarray(row), handicap) for row in np.hstack(keys)]
 
 
 class _Compiled(torch.autograd.Function):
     """Reads each key where it lies. Copying them would take longer than the arithmetic."""
 
     @staticmethod
-    def forward(ctx: Any, qkv: Tensor, bounds: Indices, keys: Indices) -> Tensor:
+    def forward(ctx: Any, qkv: Tensor, bounds: Indices, keys: Indices, handicaps: Tensor) -> Tensor:
         attended = qkv.new_zeros(qkv[:, 0].shape)
-        weights = qkv.new_empty(len(keys), qkv.shape[2])
+        weights = -handicaps  # the kernel adds the scores, and turns the sums into weights
         _forward(qkv.detach().numpy(), bounds, keys, weights.numpy(), attended.numpy())
         ctx.pairs = bounds, keys
         ctx.save_for_backward(qkv, weights, attended)
@@ -172,13 +200,13 @@ class _Compiled(torch.autograd.Function):
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None, None]:
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None, None, None]:
         qkv, weights, attended = (saved.detach().numpy() for saved in ctx.saved_tensors)
         gradient = torch.zeros(qkv.shape, dtype=torch.float32)
         bounds, keys = ctx.pairs
         upstream = upstream.contiguous()
         _backward(qkv, bounds, keys, weights, attended, upstream.numpy(), gradient.numpy())
-        return gradient, None, None
+        return gradient, None, None, None
 
 
 _kernel = numba.njit(cache=True, nogil=True, fastmath={"reassoc", "contract", "nsz"})
@@ -196,8 +224,8 @@ def _forward(qkv: Floats, bounds: Indices, keys: Indices, weights: Floats, out: 
                 key, score = keys[pair], np.float32(0)
                 for i in range(width):
                     score += qkv[token, 0, head, i] * qkv[key, 1, head, i]
-                weights[pair, head] = score * scale
-                top = max(top, score * scale)
+                weights[pair, head] += score * scale
+                top = max(top, weights[pair, head])
             for pair in range(first, stop):
                 weights[pair, head] = np.exp(weights[pair, head] - top)
                 total += weights[pair, head]

@@ -129,6 +129,7 @@ def make_examples(
     backbone: Backbone | None,
     device: torch.device,
     target: Target,
+    frozen: FeatureBags | None = None,
 ) -> Examples:
     """The opened cohort as the learners see it."""
     return Examples(
@@ -140,6 +141,7 @@ def make_examples(
         device,
         opened.bags.moments if isinstance(opened.bags, FeatureBags) else None,
         backbone,
+        frozen,
     )
 
 
@@ -167,6 +169,7 @@ def train_one(
         familiarity,
         learner.coverage,
         learner.sensitivity,
+        [] if learner.auxiliary is None else list(learner.auxiliary),
     )
 
     scores = torch.full(by_fold.shape[1:], torch.nan)

@@ -3,12 +3,12 @@
 from dataclasses import KW_ONLY
 
 from histomark.errors import InputError
-from histomark.options.declare import MaybeFile, Options, option
+from histomark.options.declare import MaybeTable, Options, option
 
 
 class Arrays(Options):
     _: KW_ONLY
-    tma: MaybeFile = option(
+    tma: MaybeTable = option(
         None,
         "Treat each slide as a tissue microarray with this map: a spreadsheet with a patient in "
         "each core's place, or a folder of maps that are named after the slides.",

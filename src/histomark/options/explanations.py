@@ -6,7 +6,7 @@ from histomark.options import groups as g
 from histomark.options.declare import File, Files, MaybeTable, option, required
 
 
-class Explains(g.Writes, g.OnCluster, g.Encodes, g.PatientsWithSlides):
+class Explains(g.Writes, g.OnCluster, g.Encodes, g.PatientsWithSlides, g.LoadsModel):
     run: File = required(g.RUN)
     slides: Files = required("Slides or folders of them. Feature files alone show no tissue.")
     out: File = g.out_folder()

@@ -4,9 +4,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol, runtime_checkable
 
 if TYPE_CHECKING:
-    _LocalPath = Path
+    LocalPath = Path
 else:
-    _LocalPath = type(Path())  # before Python 3.12, Path itself cannot be subclassed
+    LocalPath = type(Path())  # before Python 3.12, Path itself cannot be subclassed
 
 
 @runtime_checkable
@@ -18,7 +18,7 @@ class DataFrame(Protocol):
     def reset_index(self) -> Any: ...
 
 
-class _FramePath(_LocalPath):
+class _FramePath(LocalPath):
     """The path of no file. It names a DataFrame in messages, and carries it to the reader."""
 
     frame: Any = None

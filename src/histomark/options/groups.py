@@ -123,6 +123,16 @@ class Encodes(InRegions, LocalWeights, OnDevice):
     )
 
 
+class LoadsModel(Options):
+    _: KW_ONLY
+    aggregator: Texts = option(
+        (),
+        "Allow this code to be imported, for a model with your own aggregator.",
+        "Running",
+        metavar="MODULE:CLASS",
+    )
+
+
 class Patients(Options):
     _: KW_ONLY
     where: Texts = option((), "Keep only these patients.", "Table", metavar="COL=VALUE")

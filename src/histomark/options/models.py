@@ -70,7 +70,9 @@ class Train(NamesOutcomes, Validates, g.Seeded, words="train"):
     out: File = g.out_folder()
     _: KW_ONLY
     target: Texts = option((), "The column to predict.", metavar="COL")
-    features: Files = option(None, "The folder of feature files.", metavar="DIR")
+    features: Files = option(
+        None, "The folder of feature files, or a table of features.", metavar="DIR"
+    )
     slides: Files = option(None, "The folder of slides, in place of features.", metavar="DIR")
     recipe: Name = option("auto", RECIPE)
     settings: Settings = g.changes("Change a recipe setting, such as optimiser.epochs=5.")
@@ -82,6 +84,12 @@ class Train(NamesOutcomes, Validates, g.Seeded, words="train"):
     )
     model_inputs: Names = option(
         (), "Give the model these columns as well as the image.", "Method", metavar="A,B"
+    )
+    auxiliary: Names = option(
+        (),
+        "Learn from these further labels too. `predict` does not need them.",
+        "Method",
+        metavar="A,B",
     )
     coverage: float = option(
         0.9,
@@ -120,7 +128,7 @@ class Train(NamesOutcomes, Validates, g.Seeded, words="train"):
     encoder: MaybeName = option(None, "The encoder, when training from slides.", "Slides")
 
 
-class Predict(Validates, words="predict"):
+class Predict(Validates, g.LoadsModel, words="predict"):
     """Apply a trained model to new slides or feature files.
 
     Slides are read as the model's own were. Without a table each slide is one patient, except
@@ -138,7 +146,7 @@ class Predict(Validates, words="predict"):
     """
 
     run: File = required(g.RUN)
-    inputs: Files = required("Slides or feature files, or folders of them.")
+    inputs: Files = required("Slides or feature files, folders of them, or a table of features.")
     out: File = g.out_folder()
     _: KW_ONLY
     table: MaybeTable = option(

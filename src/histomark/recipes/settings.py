@@ -112,9 +112,18 @@ class AggregatorSettings(Section):
 
     name: str
 
+    @field_validator("name", mode="before")
+    @classmethod
+    def _import_path(cls, value: object) -> object:
+        return f"{value.__module__}:{value.__name__}" if isinstance(value, type) else value
+
 
 class OptimiserSettings(Section):
-    """How the weights are fitted."""
+    """How the weights are fitted.
+
+    Batches shrink until an epoch has `min_updates`. An encoder that is fine-tuned stays frozen for
+    up to `frozen_epochs`, and then learns for up to `epochs` at `backbone_rate` times the rate.
+    """
 
     name: Literal["adamw", "adam", "sgd"] = "adamw"
     learning_rate: float = Field(1e-3, gt=0)
@@ -122,12 +131,15 @@ class OptimiserSettings(Section):
     weight_decay: float = Field(1e-2, ge=0)
     momentum: float = Field(0.9, ge=0, lt=1)
     epochs: int = Field(30, ge=1)
+    frozen_epochs: int = Field(0, ge=0)
     batch: int = Field(32, ge=1)
+    min_updates: int = Field(1, ge=1)
     decay_every: int = Field(0, ge=0)
     decay: float = Field(0.5, gt=0, le=1)
     patience: int = Field(5, ge=0)
     inner_folds: int = Field(5, ge=2)
     members: int = Field(1, ge=1)
+    auxiliary_share: float = Field(0.75, gt=0, lt=1)
 
 
 class Recipe(Section):

@@ -39,6 +39,8 @@ def features_text(summary: Summary) -> str:
     """What a slide was turned into."""
     if (features := summary.features) is None:
         return ""
+    if features.tool == "table":
+        return f"{features.width} features from a table"
     encoder = shared_name(features.encoder) if features.encoder else "an unnamed encoder"
     text = f"{features.width} features from {encoder}{', fine-tuned' * summary.reads_pixels}"
     if features.tiles:
@@ -92,7 +94,7 @@ def _model(summary: Summary) -> Iterator[str]:
             f"{meaning.get(summary.target.kind, 'a higher outcome')}."
         )
         return
-    yield f"Each tile was described by {features_text(summary)}."
+    yield f"Each {'slide' if summary.one_vector else 'tile'} was described by {features_text(summary)}."
     names = [name.removesuffix("-0.1.0") for name, _ in summary.parts]
     names = names[: -1 if summary.model_inputs else None]
     parts = listed(_PARTS.get(name, f"the aggregator {name}") for name in names)
@@ -103,6 +105,14 @@ def _model(summary: Summary) -> Iterator[str]:
     )
     if summary.model_inputs:
         yield f"A ridge-penalised model of {listed(summary.model_inputs)} was blended with it."
+    if summary.auxiliary:
+        yield (
+            f"In each fold, the training patients' outcome was predicted from "
+            f"{listed(summary.auxiliary)} by a cross-fitted ridge-penalised model, and the image "
+            f"model was fitted to a mixture of that prediction "
+            f"({summary.recipe.optimiser.auxiliary_share:.0%}) and the outcome. These labels took "
+            "no part in prediction."
+        )
     yield "A patient's score was the mean over their slides."
 
 

@@ -48,6 +48,11 @@ def findings(summary: Summary, metrics: Metrics, *, is_tcga: bool, sites: int) -
         sentences += _hospitals(summary, metrics, name, sites)
     if changes := summary.changes:
         sentences.append(f"The recipe was changed: {listed(changes)}.")
+    if summary.auxiliary:
+        sentences.append(
+            f"The model also learnt from the labels {listed(summary.auxiliary)}, which it does not "
+            "need in order to predict. It may lean on how those look."
+        )
     if summary.model_inputs:
         sentences.append(f"The model uses {', '.join(summary.model_inputs)} as well as the image.")
     if count := summary.doubted_patients:

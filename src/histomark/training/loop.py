@@ -56,13 +56,15 @@ def fit(
     groups: Groups | None = None,
     before_update: Adjustment | None = None,
     saves: bool = True,
+    start_counts: bool = False,
 ) -> list[Epoch]:
     """Train `network` in place, and return its history.
 
     `steps` yields the updates of one epoch. With `validate`, which returns a loss, and a
     patience above 0, training stops early and the best epoch's weights are kept. With a
     `checkpoint`, each epoch is saved there, and a later call goes on from it. Every epoch has
-    its own seed, so a resumed run equals an undisturbed one.
+    its own seed, so a resumed run equals an undisturbed one. With `start_counts`, the weights that
+    the network came with are kept unless an epoch does better.
 
     `before_update` runs once the gradients are known, and may change them or the optimiser's
     rates. Of several processes that share a checkpoint, all but one pass `saves=False`.
@@ -71,15 +73,20 @@ def fit(
     optimiser = _optimiser(_grouped(parameters, groups or ()), settings)
     history: list[Epoch] = []
     best: dict[str, Tensor] = {}
+    stops_early = validate is not None and settings.patience > 0
+    start: list[Epoch] = []
+    if start_counts and stops_early and validate:
+        with torch.no_grad():
+            network.eval()
+            start, best = [Epoch(math.nan, validate())], _weights(network)
     if checkpoint is not None and checkpoint.exists():
         saved = _read_checkpoint(checkpoint)
         network.load_state_dict(saved["network"])
         optimiser.load_state_dict(saved["optimiser"])
         history, best = [Epoch(**epoch) for epoch in saved["history"]], saved["best"]
 
-    stops_early = validate is not None and settings.patience > 0
     while len(history) < settings.epochs:
-        if stops_early and history and _epochs_since_best(history) >= settings.patience:
+        if stops_early and history and _epochs_since_best(start + history) >= settings.patience:
             break
         cuts = len(history) // settings.decay_every if settings.decay_every else 0
         for group in optimiser.param_groups:
@@ -90,10 +97,8 @@ def fit(
             network.eval()
             with torch.no_grad():
                 history.append(Epoch(float(np.mean(losses)), validate() if validate else None))
-        if stops_early and _epochs_since_best(history) == 0:
-            best = {
-                name: value.to("cpu", copy=True) for name, value in network.state_dict().items()
-            }
+        if stops_early and _epochs_since_best(start + history) == 0:
+            best = _weights(network)
         if checkpoint is not None and saves:
             state = {"network": network.state_dict(), "optimiser": optimiser.state_dict()}
             # Given a path, torch would report a full disk without its cause.
@@ -105,6 +110,10 @@ def fit(
         network.load_state_dict(best)
     network.eval()
     return history
+
+
+def _weights(network: nn.Module) -> dict[str, Tensor]:
+    return {name: value.to("cpu", copy=True) for name, value in network.state_dict().items()}
 
 
 def _read_checkpoint(path: Path) -> dict[str, Any]:

@@ -1,5 +1,7 @@
 """The `dino` section of settings."""
 
+from typing import Literal
+
 from pydantic import Field
 
 from histomark.recipes.settings import Section
@@ -18,6 +20,7 @@ class DinoSettings(Section):
     input_px: int = Field(224, ge=16, le=1024)
     local_px: int = Field(96, ge=8, le=1024)
     local_views: int = Field(8, ge=0, le=32)
+    views: Literal["tissue", "photographs"] = "tissue"
     prototypes: int = Field(65536, ge=16, le=262144)
     head_width: int = Field(2048, ge=16, le=8192)
     drop_path: float = Field(0.1, ge=0, lt=1)

@@ -7,6 +7,7 @@ from pydantic import ValidationError
 
 from histomark.errors import InputError
 from histomark.mil.aggregator import Aggregator
+from histomark.mil.plugins import find_own, installed
 from histomark.recipes.settings import AggregatorSettings, Section, settings_error
 
 AGGREGATORS: dict[str, type[Aggregator]] = {
@@ -18,11 +19,15 @@ AGGREGATORS: dict[str, type[Aggregator]] = {
 
 
 def find_aggregator(settings: AggregatorSettings) -> tuple[type[Aggregator], Section]:
-    """The class that the settings name, and its validated options."""
-    if settings.name not in AGGREGATORS:
-        known = ", ".join(sorted(name for name, kind in AGGREGATORS.items() if not kind.retired))
-        raise InputError(f"There is no aggregator '{settings.name}'. Choose from: {known}.")
-    kind = AGGREGATORS[settings.name]
+    """The class that the settings name, ours or the user's, and its validated options."""
+    kind = AGGREGATORS.get(settings.name) or find_own(settings.name)
+    if kind is None:
+        known = {name for name, each in AGGREGATORS.items() if not each.retired}
+        raise InputError(
+            f"There is no aggregator '{settings.name}'. Choose from: "
+            f"{', '.join(sorted(known | installed().names))}. For your own, install its package, "
+            "or write package.module:Class."
+        )
     try:
         return kind, kind.Options.model_validate(settings.model_extra)
     except ValidationError as error:
