@@ -1,9 +1,19 @@
 PYTHON ?= python3
 BIN := .venv/bin
+INSTALL = $(BIN)/uv pip install --quiet --native-tls --python $(BIN)/python -c constraints.txt
+# With no NVIDIA driver, torch's CPU build saves 5 GB. It comes from PyTorch's own index, which
+# `make TORCH_BUILD=` leaves alone. uv may not know a mirror that pip knows, so pip comes last.
+TORCH_BUILD ?= $(if $(shell command -v nvidia-smi),,cpu)
+LIGHT = $(if $(TORCH_BUILD),UV_HTTP_RETRIES=0 $(INSTALL) --torch-backend $(TORCH_BUILD),false)
+install = $(LIGHT) -e $(1) 2>/dev/null || $(INSTALL) -e $(1) \
+	|| $(BIN)/pip install --quiet -c constraints.txt -e $(1)
+
+# uv leaves Python to compile each module when it is first imported, which must then be kept.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test test-slow lint docs bench
 
-demo: .venv/ready
+demo: .venv/core
 	$(BIN)/histomark demo -o demo --overwrite
 
 # One thread for each test process, since the processes already fill the cores.
@@ -29,9 +39,16 @@ bench: .venv/ready .venv-peer/ready
 	$(BIN)/pip install --quiet --no-deps openvino==2026.5.1
 	$(BIN)/python -m benchmarks
 
-.venv/ready: pyproject.toml constraints.txt
+$(BIN)/uv:
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet -c constraints.txt -e ".[dev]"
+	$(BIN)/pip install --quiet uv
+
+.venv/core: pyproject.toml constraints.txt | $(BIN)/uv
+	$(call install,.)
+	touch $@
+
+.venv/ready: pyproject.toml constraints.txt | $(BIN)/uv
+	$(call install,".[dev]")
 	touch $@
 
 # LazySlide and InstanSeg get their own environment, with the same torch and timm as ours.

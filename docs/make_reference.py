@@ -16,7 +16,9 @@ OPENING = """# Every command and option
 def row(parameter):
     option, default = parameter.option, parameter.field.default
     shown = "required" if default is MISSING else "" if default in (None, ()) else f"`{default}`"
-    if option.shell not in (MISSING, None, default):
+    if option.shell is None and default is not None:
+        shown = f"automatic (Python: {shown})"
+    elif option.shell not in (MISSING, None, default):
         shown = f"`{option.shell}` (Python: {shown})"
     notes = " Repeatable." * parameter.repeats + f" For {', '.join(option.only)}." * bool(
         option.only

@@ -7,6 +7,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from histomark.errors import HistomarkError, InputError
+from histomark.garbage import rare_collections
 
 if TYPE_CHECKING:
     from histomark.commands.agreement import agreement
@@ -80,7 +81,9 @@ _MODULES = {
 def __getattr__(name: str) -> Any:
     if name not in __all__:
         raise AttributeError(f"module 'histomark' has no attribute '{name}'")
-    return getattr(importlib.import_module(f"histomark.commands.{_MODULES.get(name, name)}"), name)
+    with rare_collections():
+        module = importlib.import_module(f"histomark.commands.{_MODULES.get(name, name)}")
+    return getattr(module, name)
 
 
 def __dir__() -> list[str]:

@@ -1,5 +1,7 @@
 """The `histomark` program: builds commands from `options`, prints, and sets the exit status."""
 
+import atexit
+import gc
 import inspect
 import logging
 import re
@@ -15,6 +17,7 @@ from typer.core import TyperCommand
 import histomark
 from histomark.options.declare import GROUPS, Options, Parameter, parameters, sections
 from histomark.options.table import COMMANDS
+from histomark.runtime.workers.spare import start_spare
 
 SOME_FAILED, BAD_INPUT = 1, 2
 _FAMILIES = {"segmenter": "Train segmenters on annotations, and test them."}
@@ -26,6 +29,7 @@ Outcome = tuple[str, int]
 
 def main() -> None:
     """Run a command. An expected error prints one message and no traceback."""
+    atexit.register(gc.freeze)  # or the exit would take a second to tear torch down
     try:
         build(only=sys.argv[1:])(prog_name="histomark")
     except Exception as error:
@@ -95,6 +99,8 @@ def _command(function: str, declared: type[Options], variant: str) -> Callable[.
     shown = [p for p in taken if p.name not in fixed and variant in (p.option.only or (variant,))]
 
     def run(**given: Any) -> None:
+        if declared.preloads and given["workers"] != 0 and not given.get("scheduler"):
+            start_spare(declared.preloads)
         result = getattr(histomark, function)(**fixed, **given)
         message, failed = _OUTCOMES.get(function, _any_result)(result, given)
         if message:

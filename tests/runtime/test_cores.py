@@ -25,7 +25,7 @@ def test_cores_follow_the_job_and_not_the_node(
 ):
     for name, text in cgroup.items():
         write_text(tmp_path / name, text)
-    monkeypatch.setattr(cores, "_CGROUP", tmp_path)
+    monkeypatch.setattr(cores, "CGROUP", tmp_path)
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(128), raising=False)
     for name in ("SLURM_CPUS_PER_TASK", "SLURM_CPUS_ON_NODE", cores.SHARE):
         monkeypatch.setenv(name, environment.get(name, ""))

@@ -4,6 +4,7 @@ import logging
 import re
 
 import pandas as pd
+import scipy
 
 from histomark.cohorts.codes import is_code
 from histomark.cohorts.values import fold, levels, meaning, readings
@@ -69,13 +70,11 @@ def check_follow_up(times: pd.Series, events: pd.Series) -> None:
 
     Both are named, with NaN for unknown. `events` holds 1 and 0.
     """
-    from scipy.stats import fisher_exact
-
     counts = [[(times.isna() & (events == e)).sum(), times[events == e].count()] for e in (0, 1)]
     (censored_lost, censored), (events_lost, timed) = counts
     wiped = (censored_lost > 1 and not censored and timed) or (events_lost > 1 and not timed)
     shares = [lost / max(lost + kept, 1) for lost, kept in counts]
-    uneven = abs(shares[0] - shares[1]) > 0.05 and fisher_exact(counts).pvalue < _CHANCE
+    uneven = abs(shares[0] - shares[1]) > 0.05 and scipy.stats.fisher_exact(counts).pvalue < _CHANCE
     if times.notna().any() and (wiped or uneven):
         raise InputError(
             f"Column '{times.name}' is empty for {censored_lost} of the {censored_lost + censored} "

@@ -90,7 +90,7 @@ class FindCells(SlideTask[SlideSource]):
     def path(self, kind: str, name: str) -> Path:
         """Where a slide's `cells`, `outlines`, `records` or `geojson` file is."""
         if kind == "geojson":
-            return self.out / f"{name}.geojson"
+            return self.out / f"{name}.geojson.gz"
         return self.out / kind / f"{name}.{'json' if kind == 'records' else 'parquet'}"
 
     def has_slide(self, source: SlideSource) -> bool:

@@ -39,7 +39,8 @@ from histomark.slides.sources import SlideSource
 
 _CELL_FILES = (
     "status.csv",
-    "{slide}.geojson",
+    "{slide}.geojson.gz",
+    "{slide}.geojson",  # from 0.1.0, and not to be left beside a newer result
     "cells/{slide}.parquet",
     "outlines/{slide}.parquet",
     "records/{slide}.json",
@@ -60,7 +61,7 @@ def cells(o: Cells) -> pd.DataFrame:
         raise InputError("A calibration is for IHC. Leave it out with --stain he.")
     task, sources, reads = _plan(o, check_stain(o.stain), load_scoring(o.calibration))
     with (
-        Spread.of(o).start(task.load) as workers,
+        Spread.of(o, len(sources), worker_gb=3).start(task.load) as workers,
         RunFolder.of(o, task.meaning(), reads=reads, writes=_CELL_FILES) as folder,
     ):
         return run_slides(task, split_arrays(o, sources, folder, workers), folder, workers)
@@ -75,7 +76,7 @@ def score(o: Score) -> pd.DataFrame:
     review = review_folder(o.review) if o.review else None
     task = ScoreSlide(**vars(plan), marker_name=marker.name, review=review, pools=bool(o.tma))
     with (
-        Spread.of(o).start(task.load) as workers,
+        Spread.of(o, len(sources), worker_gb=3).start(task.load) as workers,
         RunFolder.of(o, task.meaning(), reads=[*reads, review], writes=_SCORE_FILES) as folder,
     ):
         return task.run(split_arrays(o, sources, folder, workers), folder, workers)

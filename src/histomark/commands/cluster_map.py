@@ -18,7 +18,7 @@ from histomark.mil.clustering import cluster_tiles
 from histomark.options.declare import command
 from histomark.options.slides import ClusterMap
 from histomark.reports.clusters import LONGEST_SIDE, cluster_colours, paint_alone, paint_over
-from histomark.reports.page import Thumbnail, image_source, write_page
+from histomark.reports.page import Thumbnail, image_source, write_pages
 from histomark.runtime.files import atomic_path, write_csv
 from histomark.runtime.folder import RunFolder
 from histomark.runtime.tasks import SlideStatus, SlideTask, run_slides
@@ -51,11 +51,19 @@ def cluster_map(o: ClusterMap) -> pd.DataFrame:
             for row in status[is_ok].itertuples()
         ]
         others = status[~is_ok].to_dict("records")
-        write_page(
-            o.out / "report.html", "clusters.html", clusters=o.clusters, drawn=drawn, others=others
+        write_pages(
+            o.out / "report.html",
+            "clusters.html",
+            drawn,
+            clusters=o.clusters,
+            drawn=drawn,
+            others=others,
         )
 
-    with Spread.of(o).start() as workers, RunFolder.of(o, settings, writes=writes) as folder:
+    with (
+        Spread.of(o, len(pairs), worker_gb=2).start() as workers,
+        RunFolder.of(o, settings, writes=writes) as folder,
+    ):
         return run_slides(task, pairs, folder, workers, report)
 
 

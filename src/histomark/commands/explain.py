@@ -26,7 +26,6 @@ from histomark.runtime.files import atomic_path, write_csv
 from histomark.runtime.folder import RunFolder
 from histomark.runtime.records import Record
 from histomark.runtime.tasks import SlideStatus, SlideTask
-from histomark.runtime.workers.pool import Spread
 from histomark.slides.geojson import write_geojson
 from histomark.slides.shapes import Annotation
 from histomark.training.devices import pick_device
@@ -43,7 +42,7 @@ def explain(o: Explain) -> pd.DataFrame:
     writes += ["{slide}.geojson", "records/{slide}.json", "pages/{slide}/**/*"]
     folder = RunFolder.of(o, cohort.identity, reads=cohort.reads, writes=writes)
     summarise = partial(_summarise, cohort, _notes(cohort, has_slides, o.maps))
-    return cohort.process(task, task.load, folder, Spread.of(o), summarise)
+    return cohort.process(task, task.load, folder, cohort.spread(o), summarise)
 
 
 class _Explained(Record):

@@ -40,7 +40,7 @@ def inspect(o: Inspect) -> pd.DataFrame:
         )
 
     with (
-        Spread.of(o).start() as workers,
+        Spread.of(o, len(sources), worker_gb=1.5).start() as workers,
         RunFolder.of(o, settings, reads=reads, writes=writes) as folder,
     ):
         slides = split_arrays(o, sources, folder, workers)

@@ -42,7 +42,6 @@ from histomark.runtime.folder import RunFolder
 from histomark.runtime.progress import track
 from histomark.runtime.records import Record
 from histomark.runtime.tasks import SlideStatus, SlideTask
-from histomark.runtime.workers.pool import Spread
 from histomark.segmenters.finders import finder_name, load_finder
 from histomark.slides.reader import DamagedRegion, Slide
 from histomark.stats.group_tests import FALSE_DISCOVERY_RATE
@@ -98,7 +97,7 @@ def morphology(o: Morphology) -> "MorphologyResult":
         nonlocal result
         result = compare_cohort(explained, task, status, umap=o.umap, **analysis)
 
-    status = explained.process(task, task.load, folder, Spread.of(o), summarise)
+    status = explained.process(task, task.load, folder, explained.spread(o), summarise)
     return replace(result, status=status)
 
 

@@ -32,7 +32,9 @@ def tumour_map(o: TumourMap) -> pd.DataFrame:
         slides_of(o),
         ("status.csv", "{slide}.geojson", "{slide}.jpg", "tiles/{slide}.npz"),
     )
-    with Spread.of(o).start(partial(_classified_tiles, o.segmenter, o.device)) as workers:
+    with Spread.of(o, len(sources), worker_gb=2).start(
+        partial(_classified_tiles, o.segmenter, o.device)
+    ) as workers:
         survey = TumourSurvey(
             o.out, workers.loaded, o.segmenter, assume_mpp=o.assume_mpp, device=o.device
         )

@@ -1,5 +1,6 @@
 """Write cells as GeoJSON that QuPath opens over their slide, quickly enough for millions."""
 
+import gzip
 import json
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cache
@@ -39,6 +40,7 @@ MEASUREMENTS = {
 _CHECK = "histomark: check"
 """Its last six digits follow the outline and the settings, and its first the grade."""
 _GRADE_STEP = 10**6
+_EFFORT = 4
 
 
 def class_names(cells: Cells) -> list[str]:
@@ -53,15 +55,19 @@ def class_names(cells: Cells) -> list[str]:
 def write_cell_geojson(
     path: Path, batches: Iterable[Cells], mpp: float, origin: Origin, settings: str = ""
 ) -> None:
-    """Stream cells to a FeatureCollection, in QuPath's frame and with densities in its units."""
-    with atomic_path(path) as partial, partial.open("w", encoding="utf-8", newline="") as file:
-        file.write('{"type":"FeatureCollection","features":[')
-        separator = "\n"
+    """Stream cells to a gzipped FeatureCollection, in QuPath's frame and units."""
+    with (
+        atomic_path(path) as partial,
+        partial.open("wb") as raw,
+        gzip.GzipFile("", "wb", _EFFORT, raw, mtime=0) as file,
+    ):
+        file.write(b'{"type":"FeatureCollection","features":[')
+        separator = b"\n"
         for cells in batches:
-            for feature in _features(cells, mpp, origin, settings):
-                file.write(separator + feature)
-                separator = ",\n"
-        file.write("\n]}\n")
+            if features := ",\n".join(_features(cells, mpp, origin, settings)):
+                file.write(separator + features.encode())
+                separator = b",\n"
+        file.write(b"\n]}\n")
 
 
 def own_measurements(

@@ -9,7 +9,6 @@ from typing import Any
 
 import h5py
 import numpy as np
-import torch
 from numpy.typing import NDArray
 
 from histomark.encoders.feature_table import rows_of
@@ -73,6 +72,8 @@ def read_features(path: Path) -> SlideFeatures:
 
 
 def _read_tensor(path: Path) -> NDArray[Any]:
+    import torch
+
     try:
         tensor = torch.load(path, map_location="cpu", weights_only=True)
     except Exception:  # torch has many errors for a file that is damaged or holds other objects
@@ -205,6 +206,8 @@ class FeatureRows:
         self._layout = None if self._is_tensor else _layout(path, shape)
 
     def __getitem__(self, rows: NDArray[np.integer]) -> NDArray[np.float32]:
+        import torch
+
         if self._is_tensor and _is_zip(self.path):
             tensor = torch.load(self.path, map_location="cpu", weights_only=True, mmap=True)
             return tensor.detach().reshape(-1, self.width)[rows.astype(np.int64)].float().numpy()

@@ -6,63 +6,17 @@ from typing import Any
 
 import numpy as np
 import torch
-from numba import njit
 from numpy.typing import NDArray
 from timm.layers import Attention, GluMlp, Mlp, SwiGLU
 from timm.models.vision_transformer import Block, VisionTransformer
 from torch import Tensor, nn
 
 from histomark.encoders.backbone import Backbone, load_backbone
+from histomark.encoders.folding import fold_norms
 from histomark.errors import InputError, SlideError
 from histomark.recipes.settings import EncoderSettings
 from histomark.runtime.memory import reuse_freed_blocks
 from histomark.training.devices import pick_device, pick_precision
-
-_ZERO, _LARGEST = 128, 127
-
-
-class QuantisedLinear(nn.Module):
-    """Each output's weights and each token have their own scale.
-
-    So no calibration tiles are needed, and a tile's features do not depend on its batch.
-    """
-
-    def __init__(self, layer: nn.Linear, precision: torch.dtype) -> None:
-        super().__init__()
-        weight, self.precision = layer.weight.float(), precision
-        self.scales = weight.abs().amax(1).clamp_min(1e-12) / _LARGEST
-        integers = (weight / self.scales[:, None]).round().to(torch.int8)
-        self.packed = torch.ops.onednn.qlinear_prepack(integers, [1024, layer.in_features])
-        self.zeros = torch.zeros(len(weight), dtype=torch.int64)
-        self.offset = (self.zeros if layer.bias is None else layer.bias).to(precision)
-
-    def forward(self, values: Tensor) -> Tensor:
-        integers, scales = _quantise(values.flatten(0, -2).float().contiguous().numpy())
-        sums = torch.ops.onednn.qlinear_pointwise(
-            *(torch.from_numpy(integers), 1.0, _ZERO, self.packed, self.scales, self.zeros),
-            *(None, 1.0, 0, self.precision, "none", [], ""),
-        )
-        torch.addcmul(self.offset, sums, torch.from_numpy(scales).to(self.precision), out=sums)
-        return sums.unflatten(0, values.shape[:-1])
-
-
-@njit(cache=True, nogil=True, error_model="numpy")
-def _quantise(rows: NDArray[np.float32]) -> tuple[NDArray[np.uint8], NDArray[np.float32]]:
-    """Rows as (integers - 128) * scale. In torch these steps cost more than the product saves."""
-    integers, scales = np.empty(rows.shape, np.uint8), np.empty((len(rows), 1), np.float32)
-    # Less its sign, a float's bits sort as its size does, and NaN comes out on top.
-    bits, largest = rows.view(np.int32), scales.view(np.int32)
-    for row in range(len(rows)):
-        top = np.int32(1 << 23)
-        for column in range(rows.shape[1]):
-            top = max(top, np.int32(bits[row, column] & 0x7FFFFFFF))
-        largest[row, 0] = top
-        scales[row, 0] /= _LARGEST
-        factor = np.float32(1) / scales[row, 0]
-        for column in range(rows.shape[1]):
-            integers[row, column] = np.int32(rows[row, column] * factor + np.float32(_ZERO + 0.5))
-    return integers, scales
-
 
 # Modules that are known to call their linear layers, and never to read the weights themselves.
 _TIMM_OWNERS = (Attention, GluMlp, Mlp, SwiGLU)
@@ -71,13 +25,13 @@ _TRANSFORMERS_OWNERS = ("transformers.models.dinov2", "transformers.models.vit."
 
 def quantise(backbone: Backbone, device: torch.device, precision: torch.dtype) -> None:
     """Move a transformer's linear layers to int8, in place. They give results in `precision`."""
-    from histomark.encoders.inference import QuantisedLinear
 
-    # Without these instructions the sums of products saturate, with no error.
-    if device.type != "cpu" or not torch.cpu._is_vnni_supported():
+    from histomark.encoders.int8 import QuantisedLinear
+
+    if device.type != "cpu" or not torch.cpu._is_avx2_supported():
         raise InputError(
-            "int8 features need a CPU with AVX-512 VNNI, and --device cpu. On other hardware, "
-            "extract and train without encoder.precision=int8."
+            "int8 features need an Intel or AMD processor with AVX2, and --device cpu. On other "
+            "hardware, extract and train without encoder.precision=int8."
         )
     if not (layers := _linear_layers(backbone.requires_grad_(False).network)):
         raise InputError(
@@ -96,6 +50,8 @@ def accelerate(backbone: Backbone, device: torch.device, precision: torch.dtype)
     error would arise there.
     """
     network = backbone.to(device).requires_grad_(False).network
+    if precision == torch.float32:
+        fold_norms(network)
     for layer in network.modules():
         if getattr(layer, "in_channels", 0) == 3 and hasattr(layer, "kernel_size"):
             layer.forward = torch.autocast(device.type, enabled=False)(layer.forward)

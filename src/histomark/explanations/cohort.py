@@ -340,6 +340,11 @@ class ExplainedCohort:
         self.reads = [o.run, self.run, model_folder(self.run).resolve().parent, o.table, o.regions]
         self.reads += o.join
 
+    def spread(self, o: Explains) -> Spread:
+        """Each worker holds an encoder, and the largest of those take 9 GB while they load."""
+        small = self.model.features.width <= 1024 and not self.model.reads_pixels
+        return Spread.of(o, len(self.cases), worker_gb=4 if small else 12)
+
     def process(
         self,
         task: SlideTask[Case],

@@ -320,10 +320,10 @@ def representation(slide: SlideBags, attention: Floats | None) -> Floats:
 
 def tsne(vectors: Floats) -> Floats:
     """Two coordinates for each row, or NaN if there are too few different rows."""
+    if len(np.unique(vectors, axis=0)) < MIN_SLIDES or vectors.shape[1] < 2:
+        return np.full((len(vectors), 2), np.nan)
     from sklearn.manifold import TSNE
     from sklearn.preprocessing import scale
 
-    if len(np.unique(vectors, axis=0)) < MIN_SLIDES or vectors.shape[1] < 2:
-        return np.full((len(vectors), 2), np.nan)
     perplexity = min(PERPLEXITY, (len(vectors) - 1) / 3)
     return TSNE(perplexity=perplexity, random_state=0).fit_transform(scale(vectors)).astype(float)

@@ -3,7 +3,9 @@
 import copy
 import re
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -37,8 +39,9 @@ from histomark.recipes.settings import (
     settings_error,
 )
 from histomark.runtime.progress import progress, track
+from histomark.runtime.workers.forks import on_forks
 from histomark.stats.decisions import fit_decision
-from histomark.training.devices import quick_products, threads_for
+from histomark.training.devices import VALUES_PER_THREAD, quick_products, threads_for
 from histomark.training.loop import Step, fit, seeded
 
 
@@ -164,6 +167,8 @@ VALIDATION_BAGS = 4
 MAX_PIXELS = 32 * 224**2
 # A feature that hardly varies may wake up in fine-tuning, so it is not magnified without limit.
 TUNED_SCALE_FLOOR = 0.5
+# A checkpoint can take longer than an epoch on a small cohort.
+SAVE_EVERY_S = 2.0
 
 Draw = tuple[int, Ints | None, float]
 """A bag to train on: its slide, its tiles and its weight."""
@@ -250,6 +255,7 @@ class _Trainer:
                 on_epoch=lambda _: advance(1),
                 groups=[(backbone, optimiser.backbone_rate)],
                 start_counts=tunes,
+                save_every_s=SAVE_EVERY_S,
             )
         advance(max(0, optimiser.epochs - len(history)))
         if examples.objective.ranks_only:
@@ -343,34 +349,62 @@ class Learner:
         models = []
         shape = splits.count, len(splits.folds), examples.objective.outputs
         scores = torch.full(shape, torch.nan)
-        for fold in track(range(splits.count), "Folds"):
-            training, inner, tested = splits.sides(fold)
-            model, scores[fold, training] = self._fit(
-                examples, training, inner, splits.fold_seed(fold)
-            )
+        sides = [splits.sides(fold) for fold in range(splits.count)]
+        taught = [self._taught(examples, training, inner) for training, inner, _ in sides]
+        parts = self._fit_parts(taught, sides, splits)
+        for fold, (training, inner, tested) in enumerate(sides):
+            model, scores[fold, training] = self._blend(examples, parts[fold], training, inner)
             by_network = examples.score(model.networks, tested)
             scores[fold, tested] = model.combine(examples.objective, by_network, self._of(tested))
             models.append(model)
         return models, scores
 
-    def _fit(
-        self, examples: Examples, patients: Ints, inner: NDArray[np.int64], seed: int
+    def _taught(self, examples: Examples, patients: Ints, inner: NDArray[np.int64]) -> Examples:
+        """The examples with the targets that one fold's networks learn."""
+        centre, scale = examples.objective.units(examples.targets[patients])
+        targets = (examples.targets - centre) / scale
+        if self.auxiliary is not None:
+            labels, share = self.auxiliary.iloc[patients], self.recipe.optimiser.auxiliary_share
+            softened = soften(labels, targets[patients], inner, examples.objective, share)
+            targets = torch.full((len(targets), examples.objective.outputs), torch.nan)
+            targets[patients] = softened
+        return replace(examples, targets=targets)
+
+    def _fit_parts(
+        self, taught: list[Examples], sides: list[tuple[Ints, Ints, Ints]], splits: Splits
+    ) -> list[list[Fitted]]:
+        """Each fold's parts. A process fits one at a time, where that uses more cores."""
+        parts, first = parts_of(self.recipe.aggregator), taught[0]
+        calls = {
+            (fold, number): partial(
+                self._fit_part, taught[fold], part, *sides[fold][:2], splits.fold_seed(fold), number
+            )
+            for number, part in reversed([*enumerate(parts)])
+            for fold in range(splits.count)
+        }
+        kinds = [find_aggregator(part)[0] for part in parts]
+        cores = torch.get_num_threads()
+        forks = (
+            first.backbone is None
+            and first.device.type == "cpu"
+            and not torch.cuda.is_available()
+            and all(kind.__module__.startswith("histomark.") for kind in kinds)
+            and min(cores, self._values(first) // VALUES_PER_THREAD) <= splits.count
+        )
+        with threads_for(0) if forks else nullcontext():
+            # These fill `summaries`, so that the slides are read once and not by every process.
+            pooled = [n for n, kind in enumerate(kinds) if issubclass(kind, PooledAggregator)]
+            fitted = {(0, number): calls.pop((0, number))() for number in pooled}
+            results = on_forks([*calls.values()], cores if forks else 1)
+            fitted |= zip(calls, track(results, "Models", len(calls)), strict=True)
+        return [[fitted[fold, n] for n in range(len(parts))] for fold in range(splits.count)]
+
+    def _blend(
+        self, examples: Examples, parts: list[Fitted], patients: Ints, inner: NDArray[np.int64]
     ) -> tuple[FoldModel, Tensor]:
         objective = examples.objective
         centre, scale = objective.units(examples.targets[patients])
-        examples = replace(examples, targets=(examples.targets - centre) / scale)
-        targets = examples.targets[patients]
-        if self.auxiliary is not None:
-            share = self.recipe.optimiser.auxiliary_share
-            taught = torch.full((len(examples.targets), objective.outputs), torch.nan)
-            taught[patients] = soften(
-                self.auxiliary.iloc[patients], targets, inner, objective, share
-            )
-            examples = replace(examples, targets=taught)
-        parts = [
-            self._fit_part(examples, settings, patients, inner, seed, number)
-            for number, settings in enumerate(parts_of(self.recipe.aggregator))
-        ]
+        targets = (examples.targets[patients] - centre) / scale
         held_out, prior = [part.held_out for part in parts], [1 / len(parts)] * len(parts)
         if self.auxiliary is not None:
             # Softened targets give timid scores, so the true ones decide how far to stretch them.
@@ -405,14 +439,17 @@ class Learner:
         if issubclass(find_aggregator(settings)[0], PooledAggregator):
             with threads_for(len(patients) ** 2):
                 return fit_exactly(examples, settings, patients, inner, seed)
-        optimiser = self.recipe.optimiser
+        checkpoints = self.checkpoints and self.checkpoints / f"{seed}-{number}"
+        with threads_for(self._values(examples)):
+            return fit_by_gradient(
+                examples, settings, self.recipe.optimiser, patients, inner, seed, checkpoints
+            )
+
+    def _values(self, examples: Examples) -> float:
+        """How many numbers go into one update."""
         bag = min(self.recipe.bags.size, float(np.median(examples.source.sizes)))
         tile = examples.backbone.input_px**2 * 3 if examples.backbone else examples.width
-        checkpoints = self.checkpoints and self.checkpoints / f"{seed}-{number}"
-        with threads_for(optimiser.batch * bag * tile):
-            return fit_by_gradient(
-                examples, settings, optimiser, patients, inner, seed, checkpoints
-            )
+        return self.recipe.optimiser.batch * bag * tile
 
     def _of(self, patients: Ints) -> pd.DataFrame | None:
         return None if self.inputs is None else self.inputs.iloc[patients]

@@ -21,7 +21,6 @@ from histomark.encoders.backbone import Backbone
 from histomark.encoders.feature_reader import find_feature_files
 from histomark.encoders.feature_table import is_feature_table, read_feature_table, rows_of
 from histomark.encoders.features import FeatureSpec
-from histomark.encoders.inference import load_encoder
 from histomark.encoders.table import find_row
 from histomark.errors import InputError, SlideError, some
 from histomark.mil.aggregator import PooledAggregator
@@ -224,6 +223,8 @@ class Inputs:
             spec = self.spec(task, backbone)
             return Opened(_without(cohort, tiles.unusable), tiles, spec, tiles.damaged, sources)
         if spread.workers:
+            from histomark.encoders.inference import load_encoder
+
             load_encoder.cache_clear()  # each worker loads its own
         status = run_extraction(task, sources, spread, overwrite=overwrite)
         paths = [task.target(source.name) for source in sources]

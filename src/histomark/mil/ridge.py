@@ -4,8 +4,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
+import scipy
 import torch
-from scipy.optimize import minimize
 from threadpoolctl import ThreadpoolController
 from torch import Tensor
 
@@ -103,7 +103,7 @@ def minimise(loss: Callable[[Tensor], Tensor], start: Tensor) -> Tensor:
         return value.item(), torch.autograd.grad(value, free)[0].numpy().ravel()
 
     options = {"maxiter": 200, "maxcor": 8, "ftol": 1e-10, "gtol": 1e-5}
-    found = minimize(
+    found = scipy.optimize.minimize(
         with_gradient, start.numpy().ravel(), jac=True, method="L-BFGS-B", options=options
     )
     return torch.from_numpy(found.x).reshape(start.shape)

@@ -136,8 +136,6 @@ class Splitting:
         sites: NDArray[np.object_] | None,
         seed: int,
     ) -> Mask:
-        from sklearn.model_selection import train_test_split
-
         tested = np.zeros(len(labelled), dtype=bool)
         if self.test_where:
             ((column, values),) = parse_filters([self.test_where]).items()
@@ -148,6 +146,8 @@ class Splitting:
         elif self.test_share and sites is not None:
             tested[labelled] = self._whole_sites(strata[labelled], sites[labelled], seed)
         elif self.test_share:
+            from sklearn.model_selection import train_test_split
+
             pool = np.flatnonzero(labelled)
             try:
                 drawn = train_test_split(

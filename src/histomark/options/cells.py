@@ -38,11 +38,13 @@ class FindsCells(g.Writes, g.OnCluster, Arrays, g.InRegions, g.OnDevice, g.OwnCe
     )
 
 
-class Cells(FindsCells, words="cells"):
+class Cells(
+    FindsCells, words="cells", preloads=".commands.cell_task .segmenters.cell_network.network"
+):
     """Find, class and measure every cell.
 
     Writes:
-        `cells/<slide>.parquet`, `outlines/<slide>.parquet`, `<slide>.geojson` and `status.csv`.
+        `cells/<slide>.parquet`, `outlines/<slide>.parquet`, `<slide>.geojson.gz` and `status.csv`.
 
     Returns:
         These slides' rows of `status.csv`.
@@ -55,7 +57,7 @@ class Cells(FindsCells, words="cells"):
     stain: str = required("H&E, or haematoxylin with DAB.", choices=g.STAINS)
 
 
-class Score(FindsCells, words="score"):
+class Score(FindsCells, words="score", preloads=".commands.cells .segmenters.cell_network.network"):
     """Score a marker cell by cell, with the guideline's category and continuous readouts.
 
     Writes:

@@ -28,6 +28,7 @@ from typing import (
 )
 
 from histomark.errors import InputError
+from histomark.garbage import rare_collections
 from histomark.options.frames import DataFrame, as_table
 
 Given = TypeVar("Given")
@@ -204,7 +205,7 @@ class Parameter(NamedTuple):
 
     def checked(self, value: Any) -> Any:
         """The value as the command holds it."""
-        if value is None and not self.repeats and self.field.default is None:
+        if value is None and not self.repeats and None in (self.field.default, self.option.shell):
             return None
         try:
             held = self.kind.convert(() if value is None else value)
@@ -225,15 +226,17 @@ class Options:
 
     A command's docstring has a summary line, any details, and then the sections Writes, Returns
     and Example. `words` are the command's own on the command line. With `variants`, its first
-    field is a further word there, and each such word has its own summary.
+    field is a further word there, and each such word has its own summary. `preloads` are the
+    modules that its first worker imports while the command itself starts.
     """
 
     __dataclass_fields__: ClassVar[dict[str, Any]]
     words: ClassVar[str]
+    preloads: ClassVar[list[str]]
     variants: ClassVar[Mapping[str, str]] = {}
 
-    def __init_subclass__(cls, words: str = "") -> None:
-        cls.words = words
+    def __init_subclass__(cls, words: str = "", preloads: str = "") -> None:
+        cls.words, cls.preloads = words, preloads.split()
 
     def __new__(cls, *_: Any, **__: Any) -> Self:
         _complete(cls)
@@ -293,7 +296,8 @@ def command(
         @functools.wraps(run, assigned=("__module__", "__name__", "__qualname__"))
         def function(*args: P.args, **kwargs: P.kwargs) -> Held:
             try:
-                return run(declared(*args, **kwargs))
+                with rare_collections():
+                    return run(declared(*args, **kwargs))
             except InputError as error:
                 _name_keywords(error, kind)
                 raise

@@ -21,7 +21,7 @@ class Explains(g.Writes, g.OnCluster, g.Encodes, g.PatientsWithSlides, g.LoadsMo
     features: Files = option(None, "These slides' stored feature files.", "Slides", metavar="DIR")
 
 
-class Explain(Explains, words="explain"):
+class Explain(Explains, words="explain", preloads=".commands.explain timm"):
     """Map the evidence for and against a prediction, and test that the prediction rests on it.
 
     A training patient is explained by the model of the fold that held them out.
@@ -47,7 +47,13 @@ class Explain(Explains, words="explain"):
     )
 
 
-class Morphology(Explains, g.OwnCells, g.Seeded, words="morphology"):
+class Morphology(
+    Explains,
+    g.OwnCells,
+    g.Seeded,
+    words="morphology",
+    preloads=".commands.morphology .segmenters.cell_network.network",
+):
     """Compare texture, cell shape and lymphocytes in the tiles that a model relies on.
 
     Each patient gives one summary of each measure, which is tested against their true label.

@@ -48,12 +48,13 @@ class OnDevice(Options):
     device: str = option("auto", "Where networks run: auto, cpu, cuda, cuda:N or mps.", "Running")
 
 
-def worker_count(shell: int) -> Any:
+def worker_count(shell: int | None) -> Any:
     """The field `workers`, with its default on the command line."""
     return option(
         0,
         "How many slides to process at once, each in a process of its own with a share of the "
-        "cores and one GPU. With 0 they are processed here, and a crash ends the run.",
+        "cores and one GPU. With 0 they are processed here, and a crash ends the run. The shell's "
+        "default follows the job's cores, GPUs and memory.",
         "Running",
         low=0,
         high=1024,
@@ -63,7 +64,7 @@ def worker_count(shell: int) -> Any:
 
 class OnWorkers(Options):
     _: KW_ONLY
-    workers: int = worker_count(shell=1)
+    workers: int | None = worker_count(shell=None)
     stall_s: float = option(
         STALL_S, "Fail a slide that makes no progress for this many seconds.", "Running", above=0
     )

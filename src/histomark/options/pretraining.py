@@ -67,7 +67,14 @@ class Pretrain(g.Writes, g.Seeded, g.InRegions, g.LocalWeights, g.OnDevice, word
 
 
 class AttentionMaps(
-    g.Writes, g.Seeded, g.OnCluster, g.PixelSize, g.LocalWeights, g.OnDevice, words="attention"
+    g.Writes,
+    g.Seeded,
+    g.OnCluster,
+    g.PixelSize,
+    g.LocalWeights,
+    g.OnDevice,
+    words="attention",
+    preloads=".commands.attention_maps timm",
 ):
     """Show where each head of an encoder looks in a few tiles.
 

@@ -15,7 +15,14 @@ def _segmenters() -> Any:
     )
 
 
-class SegmenterPropose(g.Writes, g.OnCluster, g.PixelSize, g.OnDevice, words="segmenter propose"):
+class SegmenterPropose(
+    g.Writes,
+    g.OnCluster,
+    g.PixelSize,
+    g.OnDevice,
+    words="segmenter propose",
+    preloads=".commands.segmenter_propose .segmenters.cell_network.network",
+):
     """Turn clicked cell centres into outlines to correct in QuPath.
 
     Writes:
@@ -126,7 +133,14 @@ class SegmenterTest(Annotations, words="segmenter test"):
     )
 
 
-class TumourMap(g.Writes, g.OnCluster, g.PixelSize, g.OnDevice, words="segmenter map"):
+class TumourMap(
+    g.Writes,
+    g.OnCluster,
+    g.PixelSize,
+    g.OnDevice,
+    words="segmenter map",
+    preloads=".commands.tumour_map timm",
+):
     """Draw each slide's tumour, as a picture and as outlines for QuPath.
 
     Writes:

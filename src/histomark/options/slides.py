@@ -37,7 +37,9 @@ class Demo(g.Writes, g.Seeded, words="demo"):
     patients: int = option(40, "The size of each cohort.", low=12, high=1000)
 
 
-class Inspect(g.Writes, g.OnCluster, Arrays, g.InRegions, words="inspect"):
+class Inspect(
+    g.Writes, g.OnCluster, Arrays, g.InRegions, words="inspect", preloads=".commands.inspect"
+):
     """Check slides for pixel size, tissue, ink and blur.
 
     Writes:
@@ -59,7 +61,14 @@ class Inspect(g.Writes, g.OnCluster, Arrays, g.InRegions, words="inspect"):
     )
 
 
-class Extract(g.Writes, g.OnCluster, Arrays, g.Encodes, words="extract"):
+class Extract(
+    g.Writes,
+    g.OnCluster,
+    Arrays,
+    g.Encodes,
+    words="extract",
+    preloads=".tiling.extraction .tiling.selection .encoders.inference",
+):
     """Turn slides into tile features.
 
     The recipe's `tiles` and `encoder` sections apply. Other options take precedence over them.
@@ -116,7 +125,13 @@ class ListRecipes(Options, words="recipes"):
     """
 
 
-class ClusterMap(g.Writes, g.OnCluster, g.PixelSize, words="clusters"):
+class ClusterMap(
+    g.Writes,
+    g.OnCluster,
+    g.PixelSize,
+    words="clusters",
+    preloads=".commands.cluster_map sklearn.cluster",
+):
     """Draw the k-means clusters of each slide's tiles.
 
     Writes:

@@ -19,7 +19,15 @@ from histomark.explanations.evidence import HEADLINE_PERCENT, MIN_SLIDES
 from histomark.explanations.gallery import TopTile
 from histomark.explanations.heatmap import View
 from histomark.mil.targets import Target
-from histomark.reports.page import COLOURS, GREY, image_source, save_figure, styled, write_page
+from histomark.reports.page import (
+    COLOURS,
+    GREY,
+    image_source,
+    save_figure,
+    styled,
+    write_page,
+    write_pages,
+)
 from histomark.runtime.files import write_csv
 
 SIGNED, UNSIGNED, ACTIVATION = "RdBu_r", "viridis", "turbo"
@@ -176,11 +184,13 @@ def write_cohort_page(
     if len(slides) and len(placed := slides.dropna(subset="tsne_x")):
         numbers = placed[["slide", "patient", "space", "truth", "slide_score", "tsne_x", "tsne_y"]]
         tsne = save_figure(_map_figure(placed, words, has_classes), out, "tsne", numbers)
-    write_page(
+    rows = slides.astype(object).where(slides.notna(), None).to_dict("records")
+    write_pages(
         out / "report.html",
         "cohort_explanation.html",
+        sorted(rows, key=lambda row: -row["score"]),
         words=words,
-        slides=slides.astype(object).where(slides.notna(), None).to_dict("records"),
+        slides=rows,
         faithfulness=faithfulness,
         headline=headline,
         percent=HEADLINE_PERCENT,

@@ -11,14 +11,14 @@ import pandas as pd
 from PIL import ImageColor
 
 from histomark.arrays import Mask
-from histomark.reports.page import image_source, write_page
+from histomark.reports.page import image_source, write_pages
 from histomark.slides.frames import level0_to_overview, overview_mask
 from histomark.slides.grid import TileGrid
 from histomark.slides.quality import FIELD_UM, FIELDS, Focus
 from histomark.slides.reader import Overview, Slide
 
 THUMBNAIL = (280, 200)
-"""The largest width and height. A thousand slides then make a page of 10 to 20 MB."""
+"""The largest width and height."""
 
 MARKS = {"tissue": "#009e73", "ink": "#e69f00", "regions": "#0072b2", "blurred field": "#000000"}
 
@@ -63,14 +63,18 @@ def write_report(
     read = [record for record in records if record.status != "failed"]
     tiled = [record for record in read if record.status == "ok"]
     sizes = Counter((f"{r.mpp:.2f}", r.mpp_source) for r in read if r.mpp)
-    write_page(
+    kinds = {
+        "empty": [record for record in read if record.status == "no_tissue"],
+        "warned": [record for record in tiled if record.message],
+        "clean": [record for record in tiled if not record.message],
+    }
+    write_pages(
         path,
         "inspection.html",
+        [(kind, record) for kind, own in kinds.items() for record in own],
         total=len(records),
         failed=[record for record in records if record.status == "failed"],
-        empty=[record for record in read if record.status == "no_tissue"],
-        warned=[record for record in tiled if record.message],
-        clean=[record for record in tiled if not record.message],
+        counts={kind: len(own) for kind, own in kinds.items()},
         tiles=sum(record.tiles for record in tiled),
         median_tiles=statistics.median(record.tiles for record in tiled) if tiled else 0,
         sizes=sizes.most_common(),

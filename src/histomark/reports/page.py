@@ -4,7 +4,7 @@ import base64
 import io
 import math
 import textwrap
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from importlib.metadata import version
 from pathlib import Path
@@ -27,6 +27,7 @@ COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#0
 GREY = "#8a8f98"
 # The widths of one and of two columns of a journal, 89 and 183 mm, in inches.
 COLUMN_IN, PAGE_IN = 3.5, 7.2
+SLIDES_A_PAGE = 200
 
 STYLE: dict[Any, Any] = {
     "axes.prop_cycle": f"cycler(color={list(COLOURS)})",
@@ -95,6 +96,20 @@ def write_page(path: Path, template: str, **content: Any) -> None:
     """Fill a template from `reports/templates` and write it."""
     page = _templates.get_template(template).render(version=version("histomark"), **content)
     write_text(path, page)
+
+
+def write_pages(path: Path, template: str, slides: Sequence[Any], /, **content: Any) -> None:
+    """Write a page with a picture of each slide. Further pages take what would be slow to open.
+
+    The template gets its own page's slides as `part`.
+    """
+    starts = range(0, max(len(slides), 1), SLIDES_A_PAGE)
+    names = [path.name, *(f"{path.stem}-{n}.html" for n in range(2, len(starts) + 1))]
+    for name, start in zip(names, starts, strict=True):
+        part = slides[start : start + SLIDES_A_PAGE]
+        write_page(
+            path.with_name(name), template, part=part, pages=names, this_page=name, **content
+        )
 
 
 def number(value: float | None, digits: int = 3) -> str:

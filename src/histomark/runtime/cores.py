@@ -8,7 +8,7 @@ from pathlib import Path
 SHARE = "HISTOMARK_CORES"
 """The environment variable that holds one worker's share of the job's cores."""
 
-_CGROUP = Path("/sys/fs/cgroup")
+CGROUP = Path("/sys/fs/cgroup")
 
 
 def available_cores() -> int:
@@ -31,6 +31,6 @@ def _container_quota() -> list[int]:
     """The limit that `docker --cpus` or Kubernetes sets, if any. Affinity does not show it."""
     for files in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):
         with suppress(OSError, ValueError):  # no quota is "max" in cgroup 2, and -1 in cgroup 1
-            quota, period = map(int, " ".join((_CGROUP / f).read_text() for f in files).split())
+            quota, period = map(int, " ".join((CGROUP / f).read_text() for f in files).split())
             return [math.ceil(quota / period)] if quota > 0 else []
     return []

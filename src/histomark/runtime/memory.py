@@ -1,9 +1,14 @@
 """Decide when freed memory goes back to the system."""
 
 import ctypes
+import os
 import platform
+from contextlib import suppress
 
 import numpy as np
+import psutil
+
+from histomark.runtime.cores import CGROUP, available_cores
 
 RETURN_EVERY_BYTES = 200_000_000
 
@@ -33,3 +38,15 @@ class Turnover:
             self._bytes = 0
             if platform.libc_ver()[0] == "glibc":
                 ctypes.CDLL(None).malloc_trim(0)
+
+
+def available_bytes() -> int:
+    """The memory that is free, or this job's or container's limit if that is less."""
+    limits = [psutil.virtual_memory().available]
+    for name, times in (("SLURM_MEM_PER_NODE", 1), ("SLURM_MEM_PER_CPU", available_cores())):
+        if (megabytes := os.environ.get(name, "")).isdecimal() and int(megabytes):
+            limits.append(int(megabytes) * times * 2**20)
+    for file in ("memory.max", "memory/memory.limit_in_bytes"):
+        with suppress(OSError, ValueError):
+            limits.append(int((CGROUP / file).read_text()))
+    return min(limits)

@@ -15,6 +15,7 @@ from typing import Any, ClassVar, Generic, Literal, Protocol, TypeVar
 import pandas as pd
 
 from histomark.errors import DiskFull, FileInUse, HistomarkError, InputError, NoTiles, SlideError
+from histomark.garbage import collect_young
 from histomark.runtime.files import sweep, write_csv
 from histomark.runtime.fingerprints import file_stamps, fingerprint
 from histomark.runtime.folder import NOTES, OUTDATED, STATUS, OwnFiles, RunFolder
@@ -28,7 +29,7 @@ STATUS_COLUMNS = ("slide", "status", "tiles", "mpp", "message")
 
 
 _PUBLISH_EVERY_S, _PUBLISH_TRIES = 60, 3
-_HAND_EDITED = ".geojson"
+_HAND_EDITED = (".geojson", ".geojson.gz")
 
 
 class Named(Protocol):
@@ -160,13 +161,14 @@ def refresh(task: SlideTask[S], folder: RunFolder, slide: S) -> SlideStatus:
         return _failure(slide.name, f"{slide.files[0].name} was not found. Its results are kept.")
     changed = own.changed()
     for path in changed if not folder.overwrite else ():
-        if path.suffix == _HAND_EDITED and path.exists():
+        if path.name.endswith(_HAND_EDITED) and path.exists():
             return _failure(
                 slide.name,
                 f"{path} was changed after it was written, so it is kept. Move it to your "
                 "annotations, or add --overwrite to replace it.",
             )
     status = attempt(partial(_update, task, own, saved, intact=not changed), slide)
+    collect_young()
     return _fail(own, status) if status.status == "failed" else status
 
 

@@ -1,6 +1,7 @@
 """The training loop that every network shares."""
 
 import math
+import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass
@@ -12,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from histomark.errors import InputError
+from histomark.garbage import collect_young
 from histomark.recipes.settings import OptimiserSettings
 from histomark.runtime.files import atomic_path
 
@@ -57,14 +59,15 @@ def fit(
     before_update: Adjustment | None = None,
     saves: bool = True,
     start_counts: bool = False,
+    save_every_s: float = 0.0,
 ) -> list[Epoch]:
     """Train `network` in place, and return its history.
 
-    `steps` yields the updates of one epoch. With `validate`, which returns a loss, and a
-    patience above 0, training stops early and the best epoch's weights are kept. With a
-    `checkpoint`, each epoch is saved there, and a later call goes on from it. Every epoch has
-    its own seed, so a resumed run equals an undisturbed one. With `start_counts`, the weights that
-    the network came with are kept unless an epoch does better.
+    `steps` yields the updates of one epoch. With `validate`, which returns a loss, and a patience
+    above 0, training stops early and the best epoch's weights are kept. With a `checkpoint`, an
+    epoch is saved there if `save_every_s` have passed, and a later call goes on from it. Every
+    epoch has its own seed, so a resumed run equals an undisturbed one. With `start_counts`, the
+    weights that the network came with are kept unless an epoch does better.
 
     `before_update` runs once the gradients are known, and may change them or the optimiser's
     rates. Of several processes that share a checkpoint, all but one pass `saves=False`.
@@ -85,6 +88,7 @@ def fit(
         optimiser.load_state_dict(saved["optimiser"])
         history, best = [Epoch(**epoch) for epoch in saved["history"]], saved["best"]
 
+    saved_at = time.monotonic()
     while len(history) < settings.epochs:
         if stops_early and history and _epochs_since_best(start + history) >= settings.patience:
             break
@@ -99,11 +103,13 @@ def fit(
                 history.append(Epoch(float(np.mean(losses)), validate() if validate else None))
         if stops_early and _epochs_since_best(start + history) == 0:
             best = _weights(network)
-        if checkpoint is not None and saves:
+        if checkpoint is not None and saves and time.monotonic() - saved_at >= save_every_s:
+            saved_at = time.monotonic()
             state = {"network": network.state_dict(), "optimiser": optimiser.state_dict()}
             # Given a path, torch would report a full disk without its cause.
             with atomic_path(checkpoint) as partial, partial.open("wb") as file:
                 torch.save(state | {"best": best, "history": [*map(asdict, history)]}, file)
+        collect_young()
         if on_epoch is not None:
             on_epoch(history[-1])
     if best:

@@ -4,6 +4,8 @@ import warnings
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import partial
+from itertools import chain
 from typing import Any, TypeVar
 
 import numpy as np
@@ -15,6 +17,7 @@ from histomark.arrays import Floats
 from histomark.errors import InputError
 from histomark.runtime.cores import available_cores
 from histomark.runtime.progress import track
+from histomark.runtime.workers.forks import CAN_FORK, on_forks
 from histomark.stats.intervals import Z_95
 from histomark.stats.two_groups import call
 from histomark.trials.search import Search
@@ -60,6 +63,7 @@ def redundant(readouts: pd.DataFrame) -> dict[str, str]:
 
 
 T = TypeVar("T")
+_AT_ONCE = 25
 OBJECTIVES = ("logrank", "response")
 _LIMITS = {"bootstraps": 10_000, "repeats": 100_000, "permutations": 100_000}
 COLUMNS = (
@@ -201,7 +205,13 @@ def permutation_p(observed: Floats, nulls: Floats) -> tuple[Floats, Floats]:
 
 
 def _each(work: Callable[[int], T], count: int, description: str, threads: int | None) -> list[T]:
-    with ThreadPoolExecutor(threads or available_cores()) as pool:
+    """On a small trial, threads spend most of their time waiting for the interpreter."""
+    cores = threads or available_cores()
+    if CAN_FORK:
+        shares = [range(count)[start : start + _AT_ONCE] for start in range(0, count, _AT_ONCE)]
+        done = on_forks([partial(list, map(work, share)) for share in shares], cores)
+        return list(track(chain.from_iterable(done), description, count))
+    with ThreadPoolExecutor(cores) as pool:
         try:
             return list(track(pool.map(work, range(count)), description, count))
         finally:

@@ -1,6 +1,7 @@
 """The program that a worker process runs: jobs come in on stdin, and messages go out on stdout."""
 
 import ctypes
+import importlib
 import logging
 import os
 import pickle
@@ -12,10 +13,14 @@ from contextlib import suppress
 from queue import SimpleQueue
 from typing import Any, BinaryIO
 
+from threadpoolctl import threadpool_limits
+
 from histomark.errors import HistomarkError
+from histomark.garbage import rare_collections
 from histomark.runtime.progress import log, report_to
 
 _PR_SET_PDEATHSIG = 1
+_Jobs = SimpleQueue[tuple[dict[str, str], str, bytes, bytes]]
 
 
 class _Channel(logging.Handler):
@@ -38,24 +43,36 @@ class _Channel(logging.Handler):
         self.send("log", record.levelno, self.format(record))
 
 
+def die_with_parent() -> None:
+    """On Linux this works even while a hung decoder holds the interpreter."""
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+
+
 def main() -> None:
     """Run jobs until the supervisor ends, however it ends."""
-    if sys.platform == "linux":  # this works even while a hung decoder holds the interpreter
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    die_with_parent()
     channel = _Channel(os.fdopen(os.dup(1), "wb"))
     os.dup2(2, 1)  # what a library prints must stay out of the channel
     log.handlers, log.propagate = [channel], False
     log.setLevel(logging.DEBUG)
     report_to(channel.send)
 
-    jobs: SimpleQueue[tuple[str, bytes, bytes]] = SimpleQueue()
+    jobs: _Jobs = SimpleQueue()
     # On Windows, loading numpy's libraries waits for any thread that is reading stdin itself.
     pipe = os.fdopen(os.dup(0), "rb")
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     threading.Thread(target=_listen, args=(pipe, jobs), daemon=True).start()
+    for module in sys.argv[1:]:
+        with suppress(Exception):  # the job that needs it will say what is wrong
+            importlib.import_module(module, "histomark")
     while True:
-        folder, call, arguments = jobs.get()
+        environment, folder, call, arguments = jobs.get()
         try:
+            if not environment.items() <= os.environ.items():  # a spare started without it
+                os.environ.update(environment)
+                threadpool_limits(int(environment["OPENBLAS_NUM_THREADS"]), "blas")
+                threadpool_limits(int(environment["OMP_NUM_THREADS"]), "openmp")
             os.chdir(folder)
             prepare, work = pickle.loads(call)
             channel.send("loading")
@@ -69,7 +86,7 @@ def main() -> None:
             channel.send("raised", RuntimeError(f"A worker failed:\n{traceback.format_exc()}"))
 
 
-def _listen(pipe: BinaryIO, jobs: SimpleQueue[tuple[str, bytes, bytes]]) -> None:
+def _listen(pipe: BinaryIO, jobs: _Jobs) -> None:
     with suppress(EOFError, pickle.UnpicklingError):
         while True:
             jobs.put(pickle.load(pipe))
@@ -77,4 +94,5 @@ def _listen(pipe: BinaryIO, jobs: SimpleQueue[tuple[str, bytes, bytes]]) -> None
 
 
 if __name__ == "__main__":
-    main()
+    with rare_collections():
+        main()

@@ -18,8 +18,12 @@ from histomark.errors import HistomarkError, InputError
 from histomark.options.groups import STALL_S
 from histomark.runtime.cores import available_cores, thread_limits
 from histomark.runtime.fingerprints import fingerprint
+from histomark.runtime.memory import available_bytes
 from histomark.runtime.progress import log
 from histomark.runtime.workers.process import Job, Lost, Worker
+
+SLIDES_A_WORKER = 4
+"""With fewer, a further worker would not earn the time that it takes to start."""
 
 
 class LocalWorkers:
@@ -70,6 +74,14 @@ def environments(count: int, device: str) -> list[dict[str, str]]:
     return [limits | {"CUDA_VISIBLE_DEVICES": gpus[n % len(gpus)]} for n in range(count)]
 
 
+def _enough(slides: int, worker_gb: float, device: str) -> int:
+    """One worker for each GPU, or else for each core, as far as the slides and the memory go."""
+    count, device = available_cores(), device.lower()
+    if device != "cpu" and (_gpus() or sys.platform == "darwin"):
+        count = min(count, len(_gpus()) if device in ("auto", "cuda") else 1)
+    return max(1, min(count, slides // SLIDES_A_WORKER, int(available_bytes() / 1e9 / worker_gb)))
+
+
 def _gpus() -> list[str]:
     """The job's GPUs. Asking torch would cost this process an import that it has no use for."""
     if "CUDA_VISIBLE_DEVICES" in os.environ:
@@ -112,11 +124,20 @@ class Spread:
         _parse_shard(self.shard)
 
     @classmethod
-    def of(cls, options: object) -> Self:
-        """The spread that a command's options ask for, as far as it has such options."""
-        return cls(
-            **{f.name: getattr(options, f.name) for f in fields(cls) if hasattr(options, f.name)}
-        )
+    def of(cls, options: object, slides: int = 1, worker_gb: float = 0) -> Self:
+        """The spread that a command's options ask for, as far as it has such options.
+
+        If they leave the number of workers open, it is one, unless the command says how many
+        `slides` it has and how much memory a worker may need.
+        """
+        given = {f.name: getattr(options, f.name) for f in fields(cls) if hasattr(options, f.name)}
+        if given.get("workers", 0) is None:
+            slides //= _parse_shard(given.get("shard"))[1]
+            local = worker_gb and not given.get("scheduler")
+            given["workers"] = (
+                _enough(slides, worker_gb, given.get("device", "cpu")) if local else 1
+            )
+        return cls(**given)
 
     def takes(self, slide: str) -> bool:
         """Whether a slide is this shard's. Only its name decides, never the rest of the list."""

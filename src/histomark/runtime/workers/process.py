@@ -5,11 +5,9 @@ It speaks through pipes, and opens no port.
 """
 
 import math
-import os
 import pickle
 import signal
 import subprocess
-import sys
 import threading
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack, suppress
@@ -20,6 +18,7 @@ from typing import IO, Any, Self
 
 from histomark.errors import HistomarkError
 from histomark.runtime.progress import log, progress
+from histomark.runtime.workers.spare import worker_process
 
 START_S = 300.0
 """The time that a process gets to start and to import what its job needs."""
@@ -96,7 +95,7 @@ class Worker:
     def _run(self, job: Job) -> Any:
         pipe = self._start()
         with suppress(OSError, ValueError):  # it is dead, as its last message will say
-            pipe.write(pickle.dumps((job.folder, job.call, job.arguments)))
+            pipe.write(pickle.dumps((self._environment, job.folder, job.call, job.arguments)))
             pipe.flush()
         bars: dict[str, tuple[ExitStack, Callable[[int], None]]] = {}
         # Ticks are counted, not the clock, so that time spent suspended is not taken for a hang.
@@ -140,14 +139,7 @@ class Worker:
             if self._closed:
                 raise HistomarkError("The run was stopped.")
             if self._process is None:
-                paths = os.pathsep.join(str(Path(path).absolute()) for path in sys.path)
-                self._process = subprocess.Popen(
-                    [sys.executable, "-P", "-m", "histomark.runtime.workers.main"],
-                    stdin=subprocess.PIPE,
-                    stdout=subprocess.PIPE,
-                    env={**os.environ, **self._environment, "PYTHONPATH": paths},
-                    start_new_session=True,  # Ctrl-C is the supervisor's to handle
-                )
+                self._process = worker_process(self._environment)
                 self._messages = SimpleQueue()
                 listening = (self._process.stdout, self._messages)
                 threading.Thread(target=_listen, args=listening, daemon=True).start()
