@@ -1,6 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
-INSTALL = $(BIN)/uv pip install --quiet --native-tls --python $(BIN)/python -c constraints.txt
+INSTALL = $(BIN)/uv pip install --quiet --system-certs --python $(BIN)/python -c constraints.txt
 # With no NVIDIA driver, torch's CPU build saves 5 GB. It comes from PyTorch's own index, which
 # `make TORCH_BUILD=` leaves alone. uv may not know a mirror that pip knows, so pip comes last.
 TORCH_BUILD ?= $(if $(shell command -v nvidia-smi),,cpu)
@@ -41,7 +41,7 @@ bench: .venv/ready .venv-peer/ready
 
 $(BIN)/uv:
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet uv
+	$(BIN)/pip install --quiet uv==0.14.0
 
 .venv/core: pyproject.toml constraints.txt | $(BIN)/uv
 	$(call install,.)
