@@ -64,7 +64,7 @@ def whole_run(slide: Path) -> dict:
     peak_gb = int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) * 1024 / 1e9
     table = read_cells(out / "cells" / f"{slide.stem}.parquet", COLUMNS)
     _, scoring_s = timed(score_cells, table, Areas(1, 1), Scoring())
-    megabytes = (out / f"{slide.stem}.geojson").stat().st_size / 1e6
+    megabytes = (out / f"{slide.stem}.geojson.gz").stat().st_size / 1e6
     cells = int(scores["cells"][0])
     return {"cells": cells, "s": seconds, "gb": peak_gb, "scoring_s": scoring_s, "mb": megabytes}
 
@@ -98,12 +98,13 @@ def main(peer_python: str, wanted: int) -> int:
             )
     short, long = runs
     growth = (long["s"] / long["cells"]) / (short["s"] / short["cells"])
+    size = 1e6 * long["mb"] / long["cells"]
     rows += [
         (f"`score` on {long['cells']:,} cells, all outputs", f"{long['s']:.0f} s", "", True),
         (f"time a cell, against {short['cells']:,} cells", f"{growth:.2f}", "1.2", growth < 1.2),
         ("peak memory", f"{long['gb']:.2f} GB", "under 2 GB", long["gb"] < 2),
         ("all readouts", f"{long['scoring_s']:.1f} s", "", True),
-        ("GeoJSON", f"{long['mb']:.0f} MB", "", True),
+        ("GeoJSON, bytes a cell (0.1.0: 816)", f"{size:.0f}", "204", size <= 204),
     ]
     print("| measure | found | target |\n|---|---|---|")
     for name, found, target, met in rows:

@@ -20,7 +20,15 @@ from histomark.synthetic.pyramid import write_slide
 from tests.drawing import draw_tumour_slide, write_annotated
 
 ROOT, RELEASE, LEAST_GAIN = Path(__file__).parents[1], "e9be45f", 2
-DO_MORE = ("cells", "score", "calibrate", "morphology", "segmenter_test", "segmenter_propose", "demo")
+DO_MORE = (
+    "cells",
+    "score",
+    "calibrate",
+    "morphology",
+    "segmenter_test",
+    "segmenter_propose",
+    "demo",
+)
 """They now run the cell network, where 0.1.0 had a size rule, so they are left out of the mean."""
 WORDS = {"list_encoders": "encoders", "list_recipes": "recipes", "cluster_map": "clusters"}
 WORDS |= {"attention_maps": "attention", "tumour_map": "segmenter map"}
@@ -102,7 +110,7 @@ def typed(function: str, inputs: list, out: list[str], options: dict) -> list[st
             options = each | options
         else:
             words += each if isinstance(each, list) else [each]
-    for name, value in (options | {"out": path for path in out}).items():
+    for name, value in (options | ({"out": out[0]} if out else {})).items():
         values = [f"{k}={v}" for k, v in value.items()] if isinstance(value, dict) else [value]
         words += [w for v in values for w in (f"--{FLAGS.get(name, name).replace('_', '-')}", v)]
     return ["-m", "histomark", *map(str, words)]
@@ -116,7 +124,8 @@ def scripted(function: str, inputs: list, out: list[str], options: dict) -> list
 
 def seconds(words: list[str], source: Path, folder: Path) -> float:
     folder.mkdir(exist_ok=True)
-    start, environment = time.perf_counter(), os.environ | {"PYTHONPATH": str(source)}
+    environment = os.environ | {"PYTHONPATH": str(source), "PYTHONDONTWRITEBYTECODE": ""}
+    start = time.perf_counter()
     done = subprocess.run(
         [sys.executable, *words], cwd=folder, env=environment, capture_output=True, text=True
     )
@@ -152,9 +161,15 @@ def main(size: str = "small", interface: str = "shell", keep: str = "") -> int:
             title = f"`{WORDS.get(function, function.replace('_', ' '))}` {variant}".strip()
             gains += [] if name in DO_MORE else [before / after]
             note = " (does more)" * (name in DO_MORE)
-            print(f"| {title}{note} | {before:.2f} | {after:.2f} | {before / after:.1f}× |", flush=True)
+            print(
+                f"| {title}{note} | {before:.2f} | {after:.2f} | {before / after:.1f}× |",
+                flush=True,
+            )
     mean = np.exp(np.log(gains).mean())
-    print(f"\nThe geometric mean is {mean:.2f}× (target {LEAST_GAIN}), and the least {min(gains):.2f}× (target 1).")
+    print(
+        f"\nThe geometric mean is {mean:.2f}× (target {LEAST_GAIN}), "
+        f"and the least {min(gains):.2f}× (target 1)."
+    )
     return int(mean < LEAST_GAIN or min(gains) < 1)
 
 

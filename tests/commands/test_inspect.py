@@ -9,6 +9,7 @@ import pytest
 import shapely
 import tifffile
 
+import histomark
 from histomark.commands.inspect import InspectSlide, inspect
 from histomark.errors import InputError
 from histomark.slides.annotations import Annotation, write_geojson
@@ -133,3 +134,16 @@ def test_other_settings_need_overwrite(drawn, tmp_path):
     with pytest.raises(InputError, match="tile_um"):
         inspect(slide, tmp_path, tile_um=64)
     assert inspect(slide, tmp_path, tile_um=64, overwrite=True)["tiles"][0] > before["tiles"][0]
+
+
+def test_a_long_report_has_pages_that_show_each_slide_once(drawn, tmp_path, monkeypatch):
+    monkeypatch.setattr("histomark.reports.page.SLIDES_A_PAGE", 7)
+    status = histomark.inspect(drawn / "slides", tmp_path)
+    pages = {path.name: path.read_text() for path in tmp_path.glob("*.html")}
+    assert {name: page.count("<img") for name, page in pages.items()} == {
+        "report.html": 7,
+        "report-2.html": 7,
+        "report-3.html": 2,
+    }
+    assert 'href="report-3.html"' in pages["report.html"]
+    assert all("".join(pages.values()).count(f"<strong>{s}<") == 1 for s in status["slide"])

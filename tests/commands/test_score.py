@@ -43,7 +43,7 @@ def test_outputs(run):
     assert json.loads((home / "out/scoring.json").read_text())["intense_od"] == 60
     table = read_cells(home / "out/cells/007.parquet")
     assert table.attrs["stains"]["white"] == pytest.approx([244, 242, 245], abs=1)
-    objects = read_annotations(home / "out/007.geojson")
+    objects = read_annotations(home / "out/007.geojson.gz")
     shapes = [cell.geometry for cell in objects]
     assert shapely.contains_xy(shapes, table["x_um"] / 0.5, table["y_um"] / 0.5).all()
     qupath_od = [cell.measurements["Membrane: DAB OD mean"] for cell in objects]
@@ -134,7 +134,7 @@ def test_regions_and_exports_follow_the_scanned_bounds(run, tmp_path, monkeypatc
     )
     assert len(kept) == pytest.approx(shapely.contains_xy(ring, everywhere).sum(), abs=1)
     assert shapely.contains_xy(ring, kept).all()
-    shapes = [cell.geometry for cell in read_annotations(tmp_path / "out/007.geojson")]
+    shapes = [cell.geometry for cell in read_annotations(tmp_path / "out/007.geojson.gz")]
     assert shapely.contains_xy(shapes, kept).all()
 
 
@@ -162,10 +162,10 @@ def test_cells_from_elsewhere_give_the_same_readouts(run, tmp_path):
     np.save(tmp_path / "007.npy", drawn.labels * np.isin(drawn.labels, tumour))
     Image.fromarray(drawn.nuclei.astype(np.uint16)).save(tmp_path / "007.png")
     routes = [
-        (home / "007.svs", {"cells": home / "out/007.geojson"}, "3+"),
+        (home / "007.svs", {"cells": home / "out/007.geojson.gz"}, "3+"),
         (home / "007.svs", {"cells": tmp_path / "007.npy", "outlines": "cells"}, "3+"),
         (home / "007.svs", {"cells": tmp_path / "007.png", "outlines": "nuclei"}, "3+"),
-        (None, {"cells": home / "out/007.geojson", "assume_mpp": 0.5}, None),
+        (None, {"cells": home / "out/007.geojson.gz", "assume_mpp": 0.5}, None),
     ]
     names = ["positive_pct_od60", "membrane_od_mean", "bsps_od20_r25", "csps_r50_mean"]
     expected = pd.read_csv(home / "out/readouts.csv")[names]

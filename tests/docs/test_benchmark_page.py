@@ -34,3 +34,11 @@ def test_a_crash_keeps_the_old_figures(tmp_path, monkeypatch):
     page.write_text(block("bad", "old") + runner.FIRST_UNTIMED + block("good x", "old"))
     assert runner.main([], page) == 1
     assert page.read_text() == block("bad", "old") + runner.FIRST_UNTIMED + block("good x", "['x']")
+
+
+def test_the_gpu_benchmark_runs_on_a_cpu_and_its_results_agree(tiny_encoder, capsys):
+    from benchmarks import gpu
+
+    assert gpu.main("cpu", str(tiny_encoder), side=384) == 0
+    rows = [line.split(" | ") for line in capsys.readouterr().out.splitlines()[2:]]
+    assert [float(row[1]) > 0 and float(row[2]) > 0 for row in rows] == [True] * 3

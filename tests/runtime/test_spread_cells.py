@@ -53,4 +53,4 @@ def test_an_unwanted_file_of_a_killed_run_is_not_kept(her2, tmp_path):
     histomark.cells(her2 / "faint.svs", tmp_path, stain="ihc")
     os.truncate(tmp_path / "records" / "faint.json", 0)
     histomark.cells(her2 / "faint.svs", tmp_path, stain="ihc", geojson=False)
-    assert not (tmp_path / "faint.geojson").exists()
+    assert not list(tmp_path.glob("faint.geojson*"))

@@ -1,5 +1,6 @@
 """Corrections and sign-offs: on screen, on disk, and in the tables of `score --review`."""
 
+import gzip
 import json
 import shutil
 from concurrent.futures import ThreadPoolExecutor
@@ -142,7 +143,7 @@ def test_the_score_on_screen_is_that_of_score_review(scores, serve, lab, tmp_pat
     assert changes["reviewer"].tolist() == [*["Ada"] * 4, "'=Bo", *["Ada"] * 5]
     assert changes.loc[~changes["in_effect"], "action"].tolist() == ["exclude", "undo"]
     assert pd.to_datetime(changes["time"]).is_monotonic_increasing
-    exported = json.loads((out / f"{MIXED}.geojson").read_text())["features"]
+    exported = json.loads(gzip.decompress((out / f"{MIXED}.geojson.gz").read_bytes()))["features"]
     assert len(exported) == table.loc[MIXED, "cells"]
     assert all(path.read_bytes() == content for path, content in before.items())
 

@@ -24,7 +24,9 @@ from histomark.slides.masks import grown
 CROP_PX = 144
 _CENTRE_SIGMA_UM = 1.8
 _PATTERNS: dict[Pattern, float] = {"nuclei": 0.42, "membranes": 0.28, "rims": 0.3}
-_ZOOMS = {"nuclei": (-0.15, 0.4), "membranes": (-0.1, 0.25), "rims": (0.0, 0.45)}
+_TUMOUR_PRIOR = 1.7
+"""A field that is scored for Ki-67, ER or PR holds more tumour than the H&E fields do."""
+_ZOOMS = {"nuclei": (-0.25, 0.4), "membranes": (-0.1, 0.25), "rims": (0.0, 0.45)}
 """The log of how much larger than on H&E a restained nucleus is shown."""
 
 
@@ -57,15 +59,20 @@ class Examples:
                 for kind in range(3)
             ]
         )
+        self.ihc = self.shares * [each.stain == "ihc" for each in lessons]
         self.richest = self.shares * rich
         self.donors = self.richest * [each.stain == "he" and each.trust == 1 for each in lessons]
 
     def draw(self, rng: np.random.Generator, *, twin: bool) -> tuple[list[Floats], Floats]:
         """A picture, its twin in other colours or without DAB if one is wanted, and its targets."""
-        lesson = self._lesson(self.shares, rng)
+        lesson, prior = (
+            self._lesson(self.ihc if twin and rng.random() < 0.35 else self.shares, rng),
+            1.0,
+        )
         if self.restain and (twin or rng.random() < self.restain):
             pattern = [*_PATTERNS][rng.choice(len(_PATTERNS), p=[*_PATTERNS.values()])]
             lesson, cut, views = self._restained(lesson, pattern, rng, twin)
+            prior = _TUMOUR_PRIOR if pattern == "nuclei" and lesson.stain == "he" else 1.0
         elif lesson.stain == "ihc" and rng.random() < 2 * self.restain:
             # Real HER2 lies on tumour alone, and would teach that brown means tumour.
             lesson, cut, views = self._restained(lesson, "membranes", rng, twin)
@@ -79,7 +86,15 @@ class Examples:
         heat, codes = np.exp(-0.5 * (cut.away / (12 * _CENTRE_SIGMA_UM)) ** 2), cut.codes
         sure = (codes >> 8 & 1) * np.maximum(lesson.trust, heat > 0.3)
         outline = np.full(heat.shape, 1.0 if lesson.outlined else 0.3)
-        targets = [heat, sure, codes & 7, codes >> 3 & 3, codes >> 5 & 3, outline]
+        targets = [
+            heat,
+            sure,
+            codes & 7,
+            codes >> 3 & 3,
+            codes >> 5 & 3,
+            outline,
+            np.full(heat.shape, prior),
+        ]
         return pictures, np.stack(targets).astype(np.float32)
 
     def _restained(

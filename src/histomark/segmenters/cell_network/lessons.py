@@ -49,11 +49,10 @@ class Lesson:
         """
         centres, classes, trust, marked = self.centres, self.classes, self.trust, self.marked
         if not trust:
-            extra = found.centres(0.27)
+            extra = found.centres(0.32)
             extra = extra[KDTree(centres).query(extra)[0] > 5 / MPP]
             if self.stain == "ihc":
-                # A network takes pale fibres and red cells for nuclei, which must not be taught.
-                extra = extra[(values_at(self._areas(), extra) != 0) | self._is_blue(extra)]
+                extra = extra[self._could_be_nuclei(extra)]
                 marked = self._areas() != UNKNOWN
             centres, trust = np.vstack([centres, extra]), 0.6 if self.stain == "ihc" else 0.35
             classes = np.append(classes, np.full(len(extra), UNKNOWN))
@@ -67,11 +66,17 @@ class Lesson:
             self, centres=centres, classes=classes, trust=trust, nuclei=nuclei, marked=marked
         )
 
-    def _is_blue(self, centres: Floats) -> Mask:
-        """Which places are both darker and bluer than the tissue round them."""
+    def _could_be_nuclei(self, centres: Floats) -> Mask:
+        """A network takes lumina, pale fibres and red cells for nuclei, which must not be taught.
+
+        Outside tumour, a nucleus is both darker and bluer than the tissue round it.
+        """
         density = optical_density(self.pixels, self.white)
-        red, _, blue = values_at(blur(density, 1 / MPP) - blur(density, 4 / MPP), centres).T
-        return (red > 1.3) & (red - blue > 0.45)
+        near = values_at(blur(density, 1 / MPP), centres)
+        red, _, blue = (near - values_at(blur(density, 4 / MPP), centres)).T
+        stands_out = (red > 1.3) & (red - blue > 0.45)
+        in_tissue = near.mean(axis=1) > min(4, 0.7 * np.median(near)) if len(near) else False
+        return np.where(values_at(self._areas(), centres) == 0, stands_out, in_tissue)
 
     def _areas(self) -> Ints:
         return np.full(self.marked.shape, UNKNOWN) if self.epithelium is None else self.epithelium

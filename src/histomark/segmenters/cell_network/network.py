@@ -72,9 +72,23 @@ class _Rise(nn.Module):
         self.coarse, self.fine = _convolution(coarse, after, 1), _convolution(fine, after, 1)
         self.mix = _convolution(after, after, 3)
 
-    def forward(self, coarse: Tensor, fine: Tensor) -> Tensor:
-        joined = self.fine(fine).add_(F.interpolate(self.coarse(coarse), scale_factor=2))
+    def forward(self, coarse: Tensor, joined: Tensor) -> Tensor:
+        """`joined` is what `fine` made of the encoder's layer."""
+        blocks = joined.unflatten(3, (-1, 2)).unflatten(2, (-1, 2))
+        blocks.add_(self.coarse(coarse)[:, :, :, None, :, None])
         return self.mix(joined.relu_()).relu_()
+
+
+def _pooled(layer: Tensor) -> Tensor:
+    """3 x 3 max pooling. torch's own also notes where each maximum lay, for training."""
+    if layer.requires_grad:
+        return F.max_pool2d(layer, 3, 2, 1)
+    for _ in range(2):
+        odd = layer[:, :, 1::2]
+        layer = torch.maximum(layer[:, :, ::2], odd)
+        layer[:, :, 1:].clamp_(min=odd[:, :, :-1])
+        layer = layer.transpose(2, 3)
+    return layer
 
 
 class CellNetwork(nn.Module):
@@ -92,12 +106,14 @@ class CellNetwork(nn.Module):
         self.to(memory_format=torch.channels_last)
 
     def forward(self, pictures: Tensor) -> Maps:
-        layers = [self.stem(pictures.permute(0, 3, 1, 2)).relu_()]
-        layer = F.max_pool2d(layers[0], 3, 2, 1)
-        for stage in self.stages:
-            layers.append(layer := stage(layer))
-        for rise, fine in zip(self.rises, layers[-2::-1], strict=True):
-            coarse, layer = layer, rise(layer, fine)
+        layer, narrowed = self.stem(pictures.permute(0, 3, 1, 2)).relu_(), []
+        # Narrowing each layer at once frees it, and the widest takes hundreds of megabytes.
+        for number, (stage, rise) in enumerate(zip(self.stages, [*self.rises][::-1], strict=True)):
+            narrowed.append(rise.get_submodule("fine")(layer))
+            layer = layer if number else _pooled(layer)
+            layer = stage(layer)
+        for rise in self.rises:
+            coarse, layer = layer, rise(layer, narrowed.pop())
         kinds, shapes = self.kinds(coarse).float(), self.shapes(layer).float()
         nucleus = F.pixel_shuffle(shapes[:, 1:], 2)[:, 0]
         return Maps(nucleus, shapes[:, 0], kinds[:, :-1], kinds[:, -1])

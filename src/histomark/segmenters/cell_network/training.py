@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from histomark.arrays import Floats
-from histomark.cytology.finder import CLASSES
+from histomark.cytology.finder import CLASSES, TUMOUR
 from histomark.recipes.settings import OptimiserSettings
 from histomark.segmenters.cell_network.examples import Examples
 from histomark.segmenters.cell_network.lessons import Lesson
@@ -75,7 +75,7 @@ def teach(
 
 
 def _loss(maps: Maps, targets: Tensor) -> Tensor:
-    heat, sure, allowed, epithelium, nucleus, outline = targets.unbind(1)
+    heat, sure, allowed, epithelium, nucleus, outline, prior = targets.unbind(1)
 
     def binary(logits: Tensor, truth: Tensor, weight: Tensor) -> Tensor:
         return F.binary_cross_entropy_with_logits(logits, truth.clamp(max=1), weight)
@@ -94,6 +94,7 @@ def _loss(maps: Maps, targets: Tensor) -> Tensor:
     kinds = torch.stack([allowed >> bit & 1 for bit in range(len(CLASSES))], 1)
     weights = torch.tensor([_CLASS_WEIGHTS[name] for name in CLASSES], device=cell.device)
     weight = cell * (kinds * weights[:, None, None]).sum(1) / kinds.sum(1).clamp(min=1)
+    weight *= torch.where(allowed == 2**TUMOUR, prior[:, 2::4, 2::4], 1)
     surprise = -(0.97 * (chances * kinds).sum(1) + 0.01).log()
     loss += (weight * surprise).sum() / (weight.sum() + 50)
     change = (chances[:TWINS] - chances[-TWINS:]).square().sum(1)
