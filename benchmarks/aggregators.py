@@ -1,32 +1,28 @@
 """The aggregators for stored features, on TCGA-BRCA, for two HRD labels and TP53.
 
-Run `python -m benchmarks.aggregators` with HISTOMARK_DATA set. The figures are findings, and have
-no target.
+Run `python -m benchmarks.aggregators PART [RECIPE ...]` with HISTOMARK_DATA set, where PART is
+`small` or `large`. Every network trains to its own early stop. It exits with 1 if `sure` is more
+than 0.02 behind `linear`.
 """
 
 import os
+import sys
 import tempfile
 import time
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 import histomark
 from histomark.reports.page import interval
 from histomark.stats.metrics import delong_difference
 
-TARGETS = ("thrd", "mhrd", "tp53")
-
-# Schedules were set by cost before any result was seen, and are the same for all targets.
-SHORT = {"optimiser.epochs": 2}
-RECIPES: dict[str, dict[str, Any]] = {
-    "linear": {},
-    "sure": SHORT | {"aggregator.keys": "random"},
-    "abmil": {},
-    "varmil": {},
-    "wagner": SHORT,
-    "transmil": SHORT,
-    "mamba": SHORT,
+PARTS = {
+    "small": (("thrd", "mhrd", "tp53"), ("sure", "biamil", "hypoxnet", "varmil", "abmil")),
+    "large": (("thrd",), ("sure-paper", "wagner", "transmil", "mamba")),
 }
+MAX_LAG = 0.02
 
 
 def measure(data: Path, recipe: str, target: str) -> dict[str, Any]:
@@ -39,7 +35,7 @@ def measure(data: Path, recipe: str, target: str) -> dict[str, Any]:
             target=target,
             features=data / "features",
             recipe=recipe,
-            settings=RECIPES[recipe],
+            settings={"aggregator.keys": "random"} if recipe.startswith("sure") else {},
             device="cpu",
         )
         seconds = time.process_time() - start
@@ -63,16 +59,19 @@ def cell(run: dict[str, Any], linear: dict[str, Any]) -> str:
     return interval(run["auroc"]) + (sign if p < 0.05 else "")
 
 
-def main() -> None:
-    data = Path(os.environ["HISTOMARK_DATA"]) / "tcga-brca"
-    measured = {recipe: {t: measure(data, recipe, t) for t in TARGETS} for recipe in RECIPES}
-    print(f"| recipe | epochs | {' | '.join(TARGETS)} | CPU seconds |\n|---|---|---|---|---|---|")
-    for recipe, runs in measured.items():
-        cells = [cell(runs[target], measured["linear"][target]) for target in TARGETS]
-        epochs = RECIPES[recipe].get("optimiser.epochs", "default")
-        seconds = sum(run["cpu_s"] for run in runs.values())
-        print(f"| `{recipe}` | {epochs} | {' | '.join(cells)} | {seconds:.0f} |")
+def main(part: str, *chosen: str) -> int:
+    data, (targets, recipes) = Path(os.environ["HISTOMARK_DATA"]) / "tcga-brca", PARTS[part]
+    print(f"| recipe | {' | '.join(targets)} | mean | CPU seconds |")
+    print("|---" * (len(targets) + 3) + "|")
+    measured, means = {}, {}
+    for recipe in ("linear", *(chosen or recipes)):
+        runs = measured[recipe] = [measure(data, recipe, target) for target in targets]
+        cells = " | ".join(map(cell, runs, measured["linear"]))
+        means[recipe] = np.mean([run["auroc"]["value"] for run in runs])
+        seconds = sum(run["cpu_s"] for run in runs)
+        print(f"| `{recipe}` | {cells} | {means[recipe]:.3f} | {seconds:.0f} |", flush=True)
+    return int(means.get("sure", 1) < means["linear"] - MAX_LAG)
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(main(*sys.argv[1:] or ["small"]))

@@ -15,11 +15,11 @@ import pandas as pd
 import histomark
 from histomark.reports.page import interval
 
-PATIENTS, FEATURES, FOLDS, SEED, MIN_AUROC = 80, 16, 2, 0, 0.9
+PATIENTS, FEATURES, FOLDS, SEED, MIN_AUROC = 120, 16, 2, 0, 0.9
 
 # Tiles in a slide, the grid's pitch in tile widths, and the share of its places that hold a tile.
 COHORTS = [(64, 1.0, 1.0), (400, 0.5, 0.6), (1200, 7.0, 0.3)]
-ABLATIONS = {"`random`": {"aggregator.keys": "random"}}
+RANDOM_KEYS = {"aggregator.keys": "random"}
 
 
 def draw_slide(
@@ -27,7 +27,7 @@ def draw_slide(
 ) -> tuple[np.ndarray, np.ndarray]:
     """Places on a grid, and each tile's kind: stroma (0), a round tumour (1) or infiltrate (2).
 
-    Tumour and infiltrate are a tenth each. Only in a positive slide does the one surround the other.
+    Tumour and infiltrate are a tenth each. In a positive slide the infiltrate lies around it.
     """
     side, tenth = int(np.ceil(np.sqrt(tiles / filled))), tiles // 10
     grid = np.array(list(np.ndindex(side, side)))
@@ -68,14 +68,14 @@ def measure(folder: Path, settings: dict[str, str]) -> dict[str, float]:
 def main() -> int:
     logging.getLogger("histomark").setLevel(logging.ERROR)
     met = True
-    print(f"| tiles | pitch | places filled | default | keys {' | keys '.join(ABLATIONS)} |")
-    print("|---" * (4 + len(ABLATIONS)) + "|")
+    print("| tiles | pitch, in tiles | places filled | `sure` | with random keys |")
+    print("|---|---|---|---|---|")
     for tiles, pitch, filled in COHORTS:
         with tempfile.TemporaryDirectory() as name:
             write_cohort(folder := Path(name) / "bags", tiles, pitch, filled, SEED)
-            default, *others = (measure(folder, each) for each in ({}, *ABLATIONS.values()))
-        met &= default["value"] >= MIN_AUROC and default["value"] > others[0]["value"]
-        cells = " | ".join(map(interval, [default, *others]))
+            default, ablated = measure(folder, {}), measure(folder, RANDOM_KEYS)
+        met &= default["value"] >= MIN_AUROC and default["value"] > ablated["value"]
+        cells = " | ".join(map(interval, [default, ablated]))
         print(f"| {tiles:,} | {pitch:g} | {filled:.0%} | {cells} |", flush=True)
     return int(not met)
 

@@ -1,4 +1,4 @@
-"""BiAMIL's and HypOxNet's aggregators on stored TCGA-BRCA features, beside a linear model.
+"""BiAMIL's and HypOxNet's aggregators with their papers' schedules, on stored TCGA-BRCA features.
 
 Run `python -m benchmarks.paper_pooling` with HISTOMARK_DATA set. There is no target to miss.
 """
@@ -36,7 +36,7 @@ def figures(data: Path, target: str, recipe: str, settings: dict) -> list[str]:
             out,
             target=target,
             features=data / "features",
-            recipe=recipe,
+            recipe=recipe if recipe == "linear" else f"{recipe}-paper",
             settings=settings,
             subgroup=["buffa:0,20"] if target == "hypoxic" else [],
         )

@@ -1,106 +1,102 @@
-"""Two short DINO runs on real H&E tiles.
+"""DINO from random weights on real H&E, judged by a linear probe on patients whom it never saw.
 
-One starts from random weights, as two CPU processes that are killed and started again. The other
-starts from dino-vits16.
-
-Run `python -m benchmarks.pretraining [FOLDER]` with HISTOMARK_DATA set. It exits with 1 if the loss
-does not fall, the encoder collapses, or the second start does not go on from the checkpoint.
+Run `python -m benchmarks.pretraining [PRESET_CHANGE ...]` with HISTOMARK_DATA set. It exits with 1
+if a target is missed.
 """
 
+import logging
 import math
 import os
-import signal
-import socket
-import subprocess
 import sys
 import tempfile
 import time
 from pathlib import Path
 
+import numpy as np
 import pandas as pd
+import torch
+from PIL import Image
+from sklearn.linear_model import RidgeClassifier
+from sklearn.metrics import balanced_accuracy_score
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import StandardScaler
 
 import histomark
+from histomark.encoders.backbone import Backbone, load_backbone
+from histomark.encoders.dino.design import choose_design
+from histomark.encoders.dino.distillation import Distillation
+from histomark.encoders.dino.settings import DinoSettings
+from histomark.options.declare import parse_changes
+from histomark.recipes.settings import EncoderSettings
 
-SETTINGS = {
-    **{"width": 48, "depth": 2, "heads": 3, "patch_px": 8, "prototypes": 256, "head_width": 128},
-    **{"input_px": 32, "local_px": 16, "local_views": 2, "drop_path": 0},
-    **{"epochs": 6, "steps": 50, "batch": 32, "learning_rate": 5e-4, "teacher_momentum": 0.95},
-}
+SEEDS, MPP, TILE_PX = (0, 1, 2), 0.5, 32
+MIN_GAIN, MAX_LOSS_SHARE = 0.05, 0.75
 
-FROM_HUB = {
-    **{"input_px": 64, "local_px": 32, "local_views": 1, "prototypes": 256, "head_width": 512},
-    **{"epochs": 3, "steps": 16, "batch": 16},
-}
-
-
-def images() -> Path:
-    return Path(os.environ["HISTOMARK_DATA"]) / "ucsb-breast" / "images"
+Cells = tuple[torch.Tensor, np.ndarray]
 
 
-def launch(out: Path) -> subprocess.Popen[str]:
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
-    command = [
-        *(sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"),
-        *("--master-addr=127.0.0.1", "--local-addr=127.0.0.1", f"--master-port={port}"),
-        *("-m", "histomark", "pretrain", str(images()), "-o", str(out), "--device=cpu"),
-        *("--assume-mpp=0.5", "--tile-um=32"),
-        *(f"--set=dino.{key}={value}" for key, value in SETTINGS.items()),
-    ]
-    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo"}
-    return subprocess.Popen(
-        command, env=environment, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True
+def read_cells(folder: Path, images: pd.Series) -> Cells:
+    """A tile around each cell that the pathologists marked, and its class."""
+    tiles, classes = [], []
+    for image in images:
+        pixels = np.asarray(Image.open(folder / image))
+        points = pd.read_csv(folder / "points" / f"{Path(image).stem}.csv")
+        corners = points[["x", "y"]].to_numpy(int) - TILE_PX // 2
+        for (x, y), name in zip(corners, points["class"], strict=True):
+            tile = pixels[y : y + TILE_PX, x : x + TILE_PX]
+            if min(x, y) >= 0 and tile.shape == (TILE_PX, TILE_PX, 3):
+                tiles.append(tile)
+                classes.append(name)
+    return torch.from_numpy(np.stack(tiles)), np.array(classes)
+
+
+@torch.no_grad()
+def probe(backbone: Backbone, seen: Cells, unseen: Cells) -> float:
+    """The balanced accuracy, in the unseen images, of a linear model fitted in the seen ones."""
+    fitted, tested = (torch.cat([*map(backbone, c[0].split(256))]).numpy() for c in (seen, unseen))
+    model = make_pipeline(StandardScaler(), RidgeClassifier(10, class_weight="balanced"))
+    return balanced_accuracy_score(unseen[1], model.fit(fitted, seen[1]).predict(tested))
+
+
+def main(changes: list[str]) -> int:
+    logging.getLogger("histomark").setLevel(logging.ERROR)
+    folder = Path(os.environ["HISTOMARK_DATA"]) / "brca-m2c"
+    fields = pd.read_csv(folder / "manifest.csv")
+    aside = fields["patient"].isin(sorted(set(fields["patient"]))[1::3])
+    seen, unseen = (read_cells(folder, fields["image"][rows]) for rows in (~aside, aside))
+    chosen = {"preset": "cpu"} | parse_changes(changes)
+    settings, met = DinoSettings(**chosen), True
+    guess = math.log(settings.prototypes)
+    print(f"{len(unseen[1]):,} cells in {aside.sum()} images. An even guess's loss is {guess:.2f}.")
+    print(
+        "\n| seed | probe before | after | gain | last loss | rank before | after | CPU seconds |"
     )
-
-
-def kill_after_an_epoch(out: Path) -> None:
-    """Kill both training processes outright. Linux lists a process's children in /proc."""
-    with launch(out) as torchrun:
-        while not (out / "history.csv").exists():
-            if torchrun.poll() is not None:
-                raise RuntimeError(torchrun.communicate()[1])
-            time.sleep(0.2)
-        for child in Path(f"/proc/{torchrun.pid}/task/{torchrun.pid}/children").read_text().split():
-            os.kill(int(child), signal.SIGKILL)
-        torchrun.communicate()
-
-
-def loss_fell(title: str, history: pd.DataFrame, prototypes: int) -> bool:
-    """Print the history. The last loss must be below the first, and below an even guess's."""
-    print(f"\n{title}\n\n| Epoch | Loss | Spread | Rank | Information |\n|---|---|---|---|---|")
-    for row in history.itertuples(index=False):
-        print("| {} | {:.2f} | {:.3f} | {:.1f} | {:.2f} |".format(*row))
-    return history["loss"].iloc[-1] < min(history["loss"][0], math.log(prototypes))
-
-
-def from_scratch(out: Path) -> bool:
-    kill_after_an_epoch(out)
-    with launch(out) as torchrun:
-        log = torchrun.communicate()[1]
-    if torchrun.returncode:
-        raise RuntimeError(log)
-    resumed = "Going on from" in log and "Epoch 1 of" not in log
-    title = f"From random weights, {'resumed' if resumed else 'NOT resumed'} after the kill:"
-    return loss_fell(title, pd.read_csv(out / "history.csv"), SETTINGS["prototypes"]) and resumed
-
-
-def from_hub(out: Path) -> bool:
-    settings = {f"dino.{key}": value for key, value in FROM_HUB.items()}
-    result = histomark.pretrain(
-        images(),
-        out,
-        start_from="dino-vits16",
-        tile_um=64,
-        assume_mpp=0.5,
-        settings=settings,
-        device="cpu",
-    )
-    return loss_fell("From `dino-vits16`:", result.history, FROM_HUB["prototypes"])
+    print("|---|---|---|---|---|---|---|---|")
+    for seed in SEEDS:
+        start = Distillation(choose_design(settings, None, None), settings, seed).teacher.backbone
+        with tempfile.TemporaryDirectory() as out:
+            began = time.process_time()
+            run = histomark.pretrain(
+                [folder / image for image in fields["image"][~aside]],
+                out,
+                tile_um=TILE_PX * MPP,
+                assume_mpp=MPP,
+                settings={f"dino.{key}": value for key, value in chosen.items()},
+                seed=seed,
+                device="cpu",
+            )
+            seconds = time.process_time() - began
+            end = load_backbone(EncoderSettings(name=str(run.encoder)))
+        before, after = (probe(backbone.eval(), seen, unseen) for backbone in (start, end))
+        loss, rank = run.history["loss"].iloc[-1], run.history["rank"]
+        met &= after - before >= MIN_GAIN and loss < MAX_LOSS_SHARE * guess
+        print(
+            f"| {seed} | {before:.3f} | {after:.3f} | {after - before:+.3f} | {loss:.2f} | "
+            f"{rank.iloc[0]:.1f} | {rank.iloc[-1]:.1f} | {seconds:.0f} |",
+            flush=True,
+        )
+    return int(not met)
 
 
 if __name__ == "__main__":
-    with tempfile.TemporaryDirectory() as scratch:
-        folder = Path(sys.argv[1] if sys.argv[1:] else scratch)
-        passed = [from_scratch(folder / "scratch"), from_hub(folder / "hub")]
-    sys.exit(0 if all(passed) else 1)
+    sys.exit(main(sys.argv[1:]))

@@ -22,24 +22,17 @@ from histomark.reports.page import interval
 PATIENTS, SIDE, FEATURES, DRAWS = 120, 50, 8, 1000
 GRID = np.array(list(np.ndindex(SIDE, SIDE)))
 SAMPLERS = ("weighted", "random", "equal")
-SMALL = {
-    "aggregator.width": 32,
-    "aggregator.heads": 2,
-    "aggregator.depth": 2,
-    "aggregator.mlp_width": 32,
-    "bags.size": 128,
-    "bags.draws": 4,
-    "optimiser.learning_rate": 3e-3,
-    "optimiser.epochs": 8,
-}
+SMALL = {"bags.size": 128, "optimiser.members": 1}
 VARIANTS = {
     "amount": [{"bags.sampler": sampler} for sampler in SAMPLERS],
     "layout": [
         {},
+        {"aggregator.decay": 0},
+        {"aggregator.position": "none"},
+        {"aggregator.keys": "quantile"},
+        {"aggregator.keys": "fixed"},
         {"aggregator.keys": "random"},
         {"aggregator.attention": "dense"},
-        {"aggregator.keys": "fixed", "aggregator.ring_width": 6},
-        {"aggregator.position": "spatial"},
     ],
 }
 

@@ -43,7 +43,7 @@ def main(folder: Path) -> int:
         folder / "run",
         target="atypia",
         slides=folder / "slides",
-        recipe="hypoxnet",
+        recipe="hypoxnet-paper",
         encoder=encoder,
         settings=SETTINGS,
         folds=2,

@@ -17,7 +17,9 @@ def cohort():
     subtype, names = np.arange(PATIENTS) % 2, [f"p{number:03}" for number in range(PATIENTS)]
     label = subtype ^ (rng.random(PATIENTS) < 0.25)
     table = pd.DataFrame({"patient": names, "slide": names, "label": label, "copy": label})
-    table = table.assign(subtype=np.where(subtype, "basal", "luminal"), amount=label + 0.5 * subtype)
+    table = table.assign(
+        subtype=np.where(subtype, "basal", "luminal"), amount=label + 0.5 * subtype
+    )
     table["fold"] = np.arange(PATIENTS) // 2 % 2 + 1
     features = rng.normal(size=(PATIENTS, WIDTH)) + 0.3 * subtype[:, None]
     return table, pd.DataFrame(features, pd.Index(names, name="slide"))
@@ -36,7 +38,9 @@ def train(cohort, tmp_path, monkeypatch):
 
 def test_other_labels_sharpen_the_model_and_a_copy_of_the_target_does_not(cohort, train, caplog):
     def area(**options):
-        return roc_auc_score(cohort[0]["subtype"] == "basal", train(**options).predictions.probability)
+        return roc_auc_score(
+            cohort[0]["subtype"] == "basal", train(**options).predictions.probability
+        )
 
     plain = area()
     assert area(auxiliary="subtype") > plain + 0.03
@@ -49,7 +53,9 @@ def test_a_folds_predictions_owe_nothing_to_its_own_patients_labels(cohort, trai
     table = cohort[0]
     tested = table["fold"] == 1
     changed = table.assign(subtype=table["subtype"].mask(tested, table["label"].map(str)))
-    before, after = (train(t, auxiliary="subtype").predictions.probability for t in (table, changed))
+    before, after = (
+        train(t, auxiliary="subtype").predictions.probability for t in (table, changed)
+    )
     np.testing.assert_array_equal(before[tested], after[tested])
     assert (before - after)[~tested].abs().max() > 0.01
 
@@ -58,7 +64,9 @@ def test_the_reports_name_the_labels_and_predict_needs_none(cohort, tmp_path):
     table, features = cohort
     settings = {"optimiser.epochs": 2, "optimiser.members": 1, "optimiser.inner_folds": 2}
     options = {"auxiliary": "Label,subtype", "folds": 2, "settings": settings}
-    run = histomark.train(table[:60], tmp_path / "run", target="label", features=features, **options)
+    run = histomark.train(
+        table[:60], tmp_path / "run", target="label", features=features, **options
+    )
     for name in ("methods.txt", "model/model_card.md"):
         assert "was predicted from subtype by" in (run.folder / name).read_text()
     new = histomark.predict(run.folder, features[60:], tmp_path / "new")

@@ -265,7 +265,7 @@ def test_a_fine_tuned_model_is_explained_through_its_own_encoder(marked, tmp_pat
     settings = {"tiles.size_um": TILE_UM, "tiles.filter": "none", "encoder.input_px": 64}
     settings |= {"bags.augment": "", "bags.size": 8, "bags.draws": 2, "optimiser.epochs": 10}
     settings |= {"optimiser.name": "adam", "optimiser.learning_rate": 0.005}
-    result = train(marked, tmp_path / "run", "hypoxnet", encoder, settings)
+    result = train(marked, tmp_path / "run", "hypoxnet-paper", encoder, settings)
     files, out = [marked / f"slides/s{n:02}.tif" for n in (1, 3, 5, 7)], tmp_path / "out"
     Image.new("RGB", (300, 300), "white").save(tmp_path / "z.png")
     options = {"weights": encoder, "maps": 1, "assume_mpp": MPP}

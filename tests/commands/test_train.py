@@ -202,4 +202,4 @@ def test_survival_is_refused_with_one_bag_an_update(tmp_path):
     table = write_bags(tmp_path)
     table.assign(months=table.index + 1).to_csv(tmp_path / "cohort.csv", index=False)
     with pytest.raises(histomark.InputError, match=r"optimiser\.batch"):
-        train(tmp_path, recipe="hypoxnet", target="months", event="label")
+        train(tmp_path, recipe="hypoxnet-paper", target="months", event="label")

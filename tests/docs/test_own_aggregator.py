@@ -63,7 +63,7 @@ def test_the_example_finds_the_planted_tiles(folder):
     assert NAME in (folder / "run" / "methods.txt").read_text()
     predicted = pd.read_csv(folder / "predictions" / "predictions.csv")["probability"]
     np.testing.assert_allclose(pd.read_csv(folder / "why/slides.csv")["score"], predicted, 1e-4)
-    tiles = pd.read_csv(folder / "why" / "pages" / "high" / "tiles.csv").sort_values("tile")
+    tiles = pd.read_csv(folder / "why/pages/high/figures/heatmap.csv").sort_values("tile")
     assert tiles["evidence"][:9].mean() > tiles["evidence"][9:].mean()
 
 

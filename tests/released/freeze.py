@@ -58,6 +58,7 @@ def models():
         if name in FROM_PIXELS:
             inputs, new = {"slides": "slides", "encoder": "backbone"}, "slides/P001-HE.svs"
             settings |= {"encoder.input_px": 32, "tiles.size_um": 64, "tiles.overlap": 0}
+            settings |= {"encoder.finetune": True}
         run = f"runs/{name}"
         histomark.train(
             "cohort.csv", run, target="atypia", recipe=name, settings=settings, folds=2, **inputs

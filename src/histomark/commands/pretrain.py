@@ -11,10 +11,11 @@ from pydantic import ValidationError
 
 from histomark.cohorts.tcga import parse_barcode
 from histomark.commands.inputs import slides_of
-from histomark.encoders.dino.collapse import Variety
+from histomark.encoders.dino.collapse import Variety, lasting_collapse
 from histomark.encoders.dino.design import Design, choose_design
-from histomark.encoders.dino.distillation import Distillation, MultiCrop, Views, distil
+from histomark.encoders.dino.distillation import Distillation, distil
 from histomark.encoders.dino.settings import SHAPE, DinoSettings
+from histomark.encoders.dino.views import MultiCrop, Views
 from histomark.encoders.table import pretraining_record
 from histomark.errors import InputError, some
 from histomark.options.declare import Changes, command, parse_changes
@@ -23,7 +24,7 @@ from histomark.options.regions import chosen_classes
 from histomark.recipes.loading import load_recipe
 from histomark.recipes.settings import Section, TileSettings, settings_error
 from histomark.reports.notebook import Shown
-from histomark.reports.pretraining import write_report
+from histomark.reports.pretraining import learned_little, write_report
 from histomark.runtime.cores import available_cores
 from histomark.runtime.files import read_csv, write_csv
 from histomark.runtime.fingerprints import file_digest, fingerprint
@@ -184,14 +185,14 @@ class _Run:
         return Pretraining(self.encoder, history, status)
 
     def _report(self, model: Distillation, status: pd.DataFrame) -> None:
-        """Report the epochs so far. After the last, write the encoder unless it has collapsed."""
+        """Report the epochs so far. Stop at a collapse, and after the last write the encoder."""
         dino, history = self.settings.dino, model.history()
         variety = Variety(*history[[*Variety._fields]].iloc[-1])
         epoch, loss = len(history) - 1, history["loss"].iloc[-1]
         line = "Epoch %d of %d: loss %.3f, spread %.3f, rank %.1f, information %.3f"
         log.info(line, epoch, dino.epochs, loss, *variety)
         finished = epoch == dino.epochs
-        collapse = variety.collapse() if finished else ""
+        collapse = lasting_collapse(history, dino)
         tile_um = self.settings.tiles.size_um
         listed = dino.model_dump(exclude={*SHAPE} if self.start else None)
         write_csv(self.out / "status.csv", status)
@@ -208,11 +209,13 @@ class _Run:
         )
         if collapse:
             raise InputError(
-                f"The encoder collapsed, so none was written: {collapse}. See "
-                f"{self.out / 'report.html'}. Train for longer, lower dino.learning_rate, raise "
+                f"The encoder had collapsed by epoch {epoch}, so none was written: {collapse}. See "
+                f"{self.out / 'report.html'}. Lower dino.learning_rate, raise "
                 "dino.batch, or begin with --start-from dino-vits16."
             )
         if finished:
+            if learned_little(history, dino):
+                log.warning("The loss is not clearly below its start and an even guess's.")
             record = {
                 "run": self.folder.run.digest,
                 "start": self.design.start_revision,

@@ -17,6 +17,12 @@ MIN_GAIN = 0.1
 """A loss that has fallen by fewer nats than this gets a warning."""
 
 
+def learned_little(history: pd.DataFrame, settings: DinoSettings) -> bool:
+    """Whether the last loss is near the first, or near that of an even guess."""
+    first, last = history["loss"].iloc[[0, -1]]
+    return last > min(first, math.log(settings.prototypes)) - MIN_GAIN
+
+
 def write_report(
     out: Path, history: pd.DataFrame, status: pd.DataFrame, settings: DinoSettings, **facts: Any
 ) -> None:
@@ -33,7 +39,7 @@ def write_report(
         out / "report.html",
         "pretraining.html",
         figures={name: _curve(out, history, name, *line) for name, line in lines.items()},
-        learned_little=history["loss"].iloc[-1] > min(history["loss"].iloc[0], guess) - MIN_GAIN,
+        learned_little=learned_little(history, settings),
         first=history.iloc[0].to_dict(),
         last=history.iloc[-1].to_dict(),
         slides=status["status"].value_counts().to_dict(),

@@ -20,6 +20,19 @@ T = TypeVar("T")
 PATIENCE = timedelta(hours=6)
 
 
+class _Sum(torch.autograd.Function):
+    """The sum over the processes, whose gradient is such a sum too."""
+
+    @staticmethod
+    def forward(_: Any, tensor: Tensor) -> Tensor:
+        dist.all_reduce(total := tensor.clone(memory_format=torch.contiguous_format))
+        return total
+
+    @staticmethod
+    def backward(_: Any, upstream: Tensor) -> Tensor:
+        return _Sum.apply(upstream)
+
+
 @dataclass(frozen=True)
 class Team:
     """This process's place among `size` processes, of which `on_node` share its machine."""
@@ -53,6 +66,13 @@ class Team:
         if isinstance(outcome, HistomarkError):
             raise outcome
         return outcome
+
+    def stack(self, tensor: Tensor) -> Tensor:
+        """Every process's tensor (size, ...). Gradients flow back to the process that gave it."""
+        if self.size == 1:
+            return tensor[None]
+        places = [tensor * (rank == self.rank) for rank in range(self.size)]
+        return _Sum.apply(torch.stack(places))
 
     def average(self, tensors: Sequence[Tensor]) -> None:
         """Replace each tensor, in place, by its mean over the processes."""

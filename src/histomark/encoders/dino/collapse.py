@@ -2,9 +2,13 @@
 
 from typing import NamedTuple
 
+import pandas as pd
 import torch
 from torch import Tensor
 
+from histomark.encoders.dino.settings import DinoSettings
+
+PATIENCE = 2
 MIN_SPREAD = 1e-3
 MIN_RANK = 2.0
 MIN_INFORMATION = 0.01
@@ -29,6 +33,14 @@ class Variety(NamedTuple):
         if not self.information >= MIN_INFORMATION:
             return f"the teacher answers alike for all tiles ({self.information:.1e} nats)"
         return ""
+
+
+def lasting_collapse(history: pd.DataFrame, settings: DinoSettings) -> str:
+    """The collapse for which a run must stop, if any. One during the warm-up may still mend."""
+    last = [Variety(*row).collapse() for row in history[[*Variety._fields]].to_numpy()[-PATIENCE:]]
+    epoch = len(history) - 1
+    settled = epoch - PATIENCE >= settings.warm_up * settings.epochs
+    return last[-1] if epoch == settings.epochs or (settled and all(last)) else ""
 
 
 def measure_variety(features: Tensor, answers: Tensor) -> Variety:

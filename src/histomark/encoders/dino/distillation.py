@@ -10,7 +10,6 @@ import numpy as np
 import pandas as pd
 import torch
 from numpy.typing import NDArray
-from PIL import Image
 from torch import Tensor, nn
 
 from histomark.encoders.backbone import Backbone
@@ -19,53 +18,18 @@ from histomark.encoders.dino.design import Design
 from histomark.encoders.dino.library import (
     DINOLoss,
     DINOProjectionHead,
-    DINOTransform,
+    KoLeoLoss,
     cosine_schedule,
 )
 from histomark.encoders.dino.settings import DinoSettings
+from histomark.encoders.dino.views import GLOBAL_VIEWS, Views
 from histomark.recipes.settings import OptimiserSettings
 from histomark.training.loop import Step, fit, seeded
 from histomark.training.team import Team
 
-GLOBAL_VIEWS = 2
-
-
-class MultiCrop:
-    """Turns tiles of `tile_px` into two large views of each, and then the small ones."""
-
-    def __init__(self, settings: DinoSettings) -> None:
-        scale = settings.input_px / 224
-        self.tile_px = round(256 * scale)
-        # Tissue has no up or down, so every flip and quarter turn is a fair view.
-        self._transform = DINOTransform(
-            global_crop_size=settings.input_px,
-            local_crop_size=settings.local_px,
-            n_local_views=settings.local_views,
-            vf_prob=0.5,
-            rr_prob=0.5,
-            sigmas=(0.1 * scale, 2 * scale),
-            normalize=None,
-        )
-
-    def __call__(self, tiles: NDArray[np.uint8], seed: int) -> list[NDArray[np.uint8]]:
-        """One array (tiles, side, side, 3) for each view. The seed alone decides the crops."""
-        # lightly draws from the global generators of both NumPy and torch.
-        before = np.random.get_state()  # noqa: NPY002
-        np.random.seed(seed)  # noqa: NPY002
-        try:
-            with seeded(seed):
-                views = [self._transform(Image.fromarray(tile)) for tile in tiles]
-        finally:
-            np.random.set_state(before)  # noqa: NPY002
-        stacks = (torch.stack(view).permute(0, 2, 3, 1) for view in zip(*views, strict=True))
-        return [(255 * stack).round().byte().numpy() for stack in stacks]
-
-
 MEASURES = ("loss", *Variety._fields)
 FINAL_RATE = 0.01
 """The last learning rate, as a share of the highest."""
-
-Views = list[NDArray[np.uint8]]
 
 
 @dataclass(frozen=True)
@@ -93,21 +57,36 @@ def rates_at(step: int, settings: DinoSettings) -> Rates:
 class _Pupil(nn.Module):
     def __init__(self, backbone: Backbone, settings: DinoSettings) -> None:
         super().__init__()
-        self.backbone = backbone
+        self.backbone, self.standardises = backbone, settings.standardise
         width = backbone.width
         with warnings.catch_warnings(action="ignore", category=FutureWarning):  # of weight_norm
             self.head = DINOProjectionHead(
                 width, settings.head_width, min(256, settings.head_width), settings.prototypes
             )
 
-    def forward(self, views: list[Tensor]) -> list[Tensor]:
-        """The prototype scores of each view. Views of one size share a pass."""
+    def forward(self, views: list[Tensor], team: Team) -> tuple[list[Tensor], Tensor]:
+        """This process's prototype scores for each view, and the features of all processes.
+
+        Those are (views, processes, tiles, D). Views of one size share a pass.
+        """
         groups = filter(None, (views[:GLOBAL_VIEWS], views[GLOBAL_VIEWS:]))
         cuda = views[0].is_cuda and torch.cuda.is_bf16_supported(including_emulation=False)
         with torch.autocast("cuda", torch.bfloat16, enabled=cuda):
             features = torch.cat([self.backbone(torch.cat(group)) for group in groups])
         # The scores are divided by a small temperature, so the head keeps all its digits.
-        return list(self.head(features).chunk(len(views)))
+        shared = self.standard(team.stack(features.unflatten(0, (len(views), -1))).transpose(0, 1))
+        return list(self.head(shared[:, team.rank])), shared
+
+    def standard(self, features: Tensor) -> Tensor:
+        """Features (..., D) as the head takes them.
+
+        Tiles of one stain look alike, so a new network gives them nearly the same features. The
+        teacher then answers evenly for all, and a student has nothing to learn from that.
+        """
+        if not self.standardises:
+            return features
+        rows = nn.functional.batch_norm(features.flatten(0, -2), None, None, training=True)
+        return rows.view(features.shape)
 
 
 class Distillation(nn.Module):
@@ -132,10 +111,13 @@ class Distillation(nn.Module):
         self.teacher.eval()
         return self
 
-    def forward(self, views: list[Tensor]) -> Tensor:
+    def forward(self, views: list[Tensor], team: Team) -> tuple[Tensor, Tensor]:
+        """DINO's loss, and the penalty on tiles whose features crowd together."""
         with torch.no_grad():
-            targets = self.teacher(views[:GLOBAL_VIEWS])
-        return self.loss(targets, self.student(views))
+            targets, _ = self.teacher(views[:GLOBAL_VIEWS], team)
+        scores, features = self.student(views, team)
+        crowding = [KoLeoLoss()(view.flatten(0, 1)) for view in features[:GLOBAL_VIEWS]]
+        return self.loss(targets, scores), self.settings.koleo * torch.stack(crowding).sum()
 
     @torch.no_grad()
     def start_centre(self, views: list[Tensor], team: Team) -> None:
@@ -143,7 +125,7 @@ class Distillation(nn.Module):
 
         From a centre of zero it would begin by favouring the same prototypes for all tiles.
         """
-        self.loss.center[:] = torch.cat(self.teacher(views[:GLOBAL_VIEWS])).mean(0)
+        self.loss.center[:] = torch.cat(self.teacher(views[:GLOBAL_VIEWS], team)[0]).mean(0)
         team.average([self.loss.center])
 
     @torch.no_grad()
@@ -157,7 +139,7 @@ class Distillation(nn.Module):
     def variety(self, tiles: Tensor) -> Variety:
         """How well the teacher tells these tiles apart."""
         features = torch.cat([self.teacher.backbone(part) for part in tiles.split(32)])
-        scores = self.teacher.head(features) - self.loss.center[0]
+        scores = self.teacher.head(self.teacher.standard(features)) - self.loss.center[0]
         return measure_variety(features, (scores / self.loss.teacher_temp).softmax(1))
 
     def history(self) -> pd.DataFrame:
@@ -196,10 +178,10 @@ def distil(
             pixels = [torch.from_numpy(view).to(team.device) for view in views]
             if model.step == 0:
                 model.start_centre(pixels, team)
-            loss = model(pixels)
+            loss, crowding = model(pixels, team)
             if model.step == 0:
                 measure(0, loss.detach().clone())
-            yield [loss]
+            yield [loss + crowding]
             model.follow_student(rates_at(int(model.step), settings).teacher_momentum)
             model.step += 1
             total += loss.detach()

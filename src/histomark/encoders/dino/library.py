@@ -3,11 +3,11 @@
 from histomark.errors import missing_extra
 
 try:
-    from lightly.loss import DINOLoss
+    from lightly.loss import DINOLoss, KoLeoLoss
     from lightly.models.modules import DINOProjectionHead
     from lightly.transforms import DINOTransform
     from lightly.utils.scheduler import cosine_schedule
 except ImportError:
     raise missing_extra("Pretraining", "pretrain") from None
 
-__all__ = ["DINOLoss", "DINOProjectionHead", "DINOTransform", "cosine_schedule"]
+__all__ = ["DINOLoss", "DINOProjectionHead", "DINOTransform", "KoLeoLoss", "cosine_schedule"]

@@ -11,9 +11,10 @@ from histomark.encoders.dino.settings import DinoSettings
 from histomark.training.loop import seeded
 
 GLOBAL_VIEWS = 2
-GLOBAL_AREA, LOCAL_AREA = (0.4, 1.0), (0.05, 0.4)
+GLOBAL_AREA, LOCAL_AREA = (0.4, 1.0), (0.15, 0.4)
 STAIN_JITTER = 0.25
 LIGHT_JITTER = 0.1
+_LEVELS = np.linspace(0, 1, 256, dtype=np.float32)[:, None, None]
 
 Views = list[Pixels]
 
@@ -72,7 +73,7 @@ def _tissue_view(
     # A power of the transmitted light is a multiple of the optical density.
     strength, *balance, light = rng.uniform(-1, 1, 5)
     powers = np.exp(STAIN_JITTER * (strength + np.array(balance) / 2))
-    levels = np.linspace(0, 1, 256)[:, None, None] ** powers * 255 * (1 + LIGHT_JITTER * light)
+    levels = _LEVELS ** powers.astype(np.float32) * (255 * (1 + LIGHT_JITTER * light))
     coloured = cv2.LUT(view, levels.round().clip(0, 255).astype(np.uint8))
     turn = rng.integers(8)
     return np.rot90(coloured[::-1] if turn > 3 else coloured, turn).astype(np.uint8, copy=False)

@@ -38,7 +38,6 @@ class SureOptions(TransformerOptions):
     k: int = Field(4, ge=1, le=64)
     ring_width: float = Field(32.0, gt=0, le=1e6)
     decay: float = Field(3.0, ge=0, le=20)
-    dropout: float = Field(0.0, ge=0, lt=1)
     position: Literal["none", "sequence", "spatial"] = "sequence"
 
 
@@ -75,7 +74,7 @@ class SureTransformer(Transformer):
                 "The features have no tile coordinates, which this SuRe-Transformer needs. "
                 f"Use features that have them, or train with --set {remedy}."
             )
-        tiles = nn.functional.dropout(super().tiles(bags), self.options.dropout, self.training)
+        tiles = super().tiles(bags)
         if self.options.position == "none":
             return tiles
         return tiles + self.position_gain * _waves(self._places(bags)[bags.mask], tiles.shape[1])
