@@ -68,9 +68,7 @@ def main(changes: list[str]) -> int:
     settings, met = DinoSettings(**chosen), True
     guess = math.log(settings.prototypes)
     print(f"{len(unseen[1]):,} cells in {aside.sum()} images. An even guess's loss is {guess:.2f}.")
-    print(
-        "\n| seed | probe before | after | gain | last loss | rank before | after | CPU seconds |"
-    )
+    print("\n| seed | probe before | after | gain | loss | rank before | after | CPU seconds |")
     print("|---|---|---|---|---|---|---|---|")
     for seed in SEEDS:
         start = Distillation(choose_design(settings, None, None), settings, seed).teacher.backbone

@@ -17,9 +17,7 @@ def cohort():
     subtype, names = np.arange(PATIENTS) % 2, [f"p{number:03}" for number in range(PATIENTS)]
     label = subtype ^ (rng.random(PATIENTS) < 0.25)
     table = pd.DataFrame({"patient": names, "slide": names, "label": label, "copy": label})
-    table = table.assign(
-        subtype=np.where(subtype, "basal", "luminal"), amount=label + 0.5 * subtype
-    )
+    table = table.assign(subtype=np.where(subtype, "basal", "luminal"))
     table["fold"] = np.arange(PATIENTS) // 2 % 2 + 1
     features = rng.normal(size=(PATIENTS, WIDTH)) + 0.3 * subtype[:, None]
     return table, pd.DataFrame(features, pd.Index(names, name="slide"))

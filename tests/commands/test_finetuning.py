@@ -1,5 +1,7 @@
 """The BiAMIL and HypOxNet recipes from end to end, with narrow random backbones."""
 
+from functools import partial
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -8,6 +10,7 @@ import torch
 
 import histomark
 from histomark.encoders.backbone import load_backbone
+from histomark.encoders.features import write_features
 from histomark.mil.bags import Bag
 from histomark.mil.model import load_model
 from histomark.mil.network import TILES_AT_ONCE, Network, score_slides
@@ -15,6 +18,7 @@ from histomark.mil.sampling import make_sampler
 from histomark.mil.targets import Target
 from histomark.recipes.loading import load_recipe
 from histomark.recipes.settings import EncoderSettings
+from histomark.training.loop import fit
 from tests.support import save_timm_model, write_bags
 
 NARROW = {
@@ -33,9 +37,9 @@ def narrow_vgg(monkeypatch):
 @pytest.mark.parametrize(
     ("recipe", "encoder", "convolutions", "settings"),
     [
-        ("biamil", "resnet34", 13, {"aggregator.width": 16}),
+        ("biamil-paper", "resnet34", 13, {"aggregator.width": 16}),
         ("tile-vote", "resnet34", 13, {}),
-        ("hypoxnet", "vgg19", 16, {"optimiser.learning_rate": 0.01}),
+        ("hypoxnet-paper", "vgg19", 16, {"optimiser.learning_rate": 0.01}),
     ],
 )
 def test_gradients_reach_every_convolution(
@@ -87,6 +91,7 @@ def test_the_recipes_learn_a_planted_signal_from_stored_features(tmp_path, recip
 
 def test_a_saved_model_predicts_from_pixels_what_its_run_did(drawn, tiny_encoder, tmp_path):
     small = {"tiles.overlap": 0, "bags.size": 4, "aggregator.width": 16, "encoder.input_px": 32}
+    small |= {"encoder.finetune": True, "optimiser.frozen_epochs": 1}
     histomark.train(
         drawn / "cohort.csv",
         tmp_path / "run",
@@ -103,6 +108,38 @@ def test_a_saved_model_predicts_from_pixels_what_its_run_did(drawn, tiny_encoder
     found = histomark.predict(tmp_path / "run", aside["path"], tmp_path / "new").predictions
     assert expected.nunique() == 2
     np.testing.assert_allclose(found["probability"], expected, rtol=1e-6)
+
+
+def test_frozen_features_are_made_once_and_harmful_tuning_is_undone(
+    drawn, tiny_encoder, tmp_path, monkeypatch
+):
+    encoded, learnt = [], []
+
+    def count(path, batches, tiles, spec):
+        encoded.append(tiles)
+        return write_features(path, batches, tiles, spec)
+
+    def wreck(optimiser):
+        if len(optimiser.param_groups) == 2:  # the encoder's, and the aggregator's
+            learnt.append(all(p.grad is not None for p in optimiser.param_groups[0]["params"]))
+            optimiser.param_groups[1]["params"][-1].data[0] += 100
+
+    monkeypatch.setattr("histomark.commands.train.reported", lambda saved: saved)
+    monkeypatch.setattr("histomark.mil.frozen.write_features", count)
+    monkeypatch.setattr("histomark.mil.fitting.fit", partial(fit, before_update=wreck))
+    settings = {"tiles.size_um": 128, "encoder.input_px": 32, "optimiser.frozen_epochs": 3}
+    settings |= {"tiles.filter": "none", "encoder.finetune": True, "optimiser.patience": 1}
+    options = {"target": "atypia", "slides": drawn / "slides", "encoder": tiny_encoder, "folds": 2}
+    run = histomark.train(
+        drawn / "cohort.csv", tmp_path, recipe="hypoxnet", settings=settings, **options
+    )
+    assert encoded == list(run.predictions["tiles"])
+    assert set(learnt) == {True}
+    assert not (tmp_path / "checkpoints").exists()
+    start = load_backbone(EncoderSettings(name=str(tiny_encoder))).state_dict()
+    for network in load_model(tmp_path, torch.device("cpu"), tiny_encoder).networks:
+        torch.testing.assert_close(network.backbone.state_dict(), start, rtol=0, atol=0)
+        assert network.centre.any()
 
 
 class HugeSlide:

@@ -71,7 +71,7 @@ def test_columns_are_matched_by_name(cohort, run, tmp_path):
     pd.testing.assert_frame_equal(predict(tmp_path / "turned.parquet"), predict(features))
     with pytest.raises(InputError, match="columns are not the 8"):
         predict(features.rename(columns={"f0": "g0"}))
-    with pytest.raises(InputError, match="a different run|--overwrite"):
+    with pytest.raises(InputError, match="--overwrite"):
         histomark.predict(run.folder, features.assign(f0=0.5), tmp_path / "out")
 
 

@@ -1,14 +1,16 @@
 import math
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 
 from histomark.encoders.backbone import load_backbone
-from histomark.encoders.dino.collapse import measure_variety
+from histomark.encoders.dino.collapse import lasting_collapse, measure_variety
 from histomark.encoders.dino.design import choose_design
 from histomark.encoders.dino.distillation import Distillation, distil, rates_at
 from histomark.encoders.dino.settings import DinoSettings
+from histomark.encoders.dino.views import MultiCrop
 from histomark.encoders.parts import timm_arguments
 from histomark.recipes.settings import EncoderSettings
 from histomark.training.team import Team
@@ -42,6 +44,38 @@ def test_each_kind_of_collapse_is_found():
     assert "one direction" in measure_variety(line, sure).collapse()
     assert "alike" in measure_variety(varied, torch.full((8, 8), 1 / 8)).collapse()
     assert "alike" in measure_variety(varied, sure[[0] * 8]).collapse()
+
+
+def test_a_collapse_stops_a_run_once_it_outlasts_the_warm_up():
+    def stops(*ranks):
+        history = pd.DataFrame({"spread": 1, "rank": ranks, "information": 1})
+        return bool(lasting_collapse(history, DinoSettings(epochs=10, warm_up=0.2)))
+
+    assert not stops(9, 1, 1, 1)
+    assert not stops(9, 9, 9, 9, 1)
+    assert stops(9, 9, 9, 1, 1)
+    assert stops(*[9] * 10, 1)
+
+
+@pytest.mark.parametrize("preset", ["gpu", "paper"])
+def test_only_the_papers_views_take_the_stain_away(preset):
+    crop = MultiCrop(DinoSettings(preset=preset, **SMALL, local_views=1))
+    tiles = np.full((40, crop.tile_px, crop.tile_px, 3), (220, 100, 180), np.uint8)
+    views = crop(tiles, 0)
+    assert [view.shape[1] for view in views] == [16, 16, 8]
+    np.testing.assert_array_equal(views[2], crop(tiles, 0)[2])
+    red, green, _ = views[0].mean((1, 2)).T
+    assert green.std() > 5
+    assert (red > green).all() == (preset == "gpu")
+
+
+@pytest.mark.parametrize(("preset", "informed"), [("gpu", True), ("paper", False)])
+def test_a_new_teacher_tells_similar_tiles_apart_only_by_standardised_features(preset, informed):
+    settings = DinoSettings(preset=preset, **SMALL, width=24, depth=1, heads=2, patch_px=8)
+    model = Distillation(choose_design(settings, None, None), settings, seed=0)
+    tiles = torch.from_numpy(np.random.default_rng(0).integers(200, 240, (64, 16, 16, 3), np.uint8))
+    model.start_centre([tiles, tiles], Team(torch.device("cpu")))
+    assert (model.variety(tiles).information > 0.3) == informed
 
 
 def test_the_loss_falls_on_tiles_that_differ_in_colour(tmp_path):

@@ -21,7 +21,8 @@ RECIPES = {
     "sure": QUICK
     | TOKENS
     | {"aggregator.depth": 2, "aggregator.mlp_width": 8}
-    | {"bags.size": 32, "bags.draws": 2, "bags.clusters": 4},
+    | {"bags.size": 32, "bags.draws": 2, "bags.clusters": 4}
+    | {"optimiser.members": 1, "optimiser.min_updates": 1},
     "biamil": QUICK | {"aggregator.width": 8, "optimiser.learning_rate": 0.01},
     "hypoxnet": QUICK | {"optimiser.learning_rate": 0.1},
 }

@@ -3,7 +3,7 @@ import pytest
 from scipy.spatial.distance import cdist
 from scipy.stats import chisquare
 
-from histomark.mil.sparse_attention import NONE, draw_keys
+from histomark.mil.sparse_attention import NONE, draw_keys, growing_radii
 
 
 def scattered(tiles):
@@ -29,13 +29,29 @@ def ring_of(positions, rings, ring_width):
 @pytest.mark.parametrize(("rings", "ring_width"), [(4, None), (3, None), (1, None), (4, 5.0)])
 def test_each_rings_keys_lie_in_that_ring(tiles, rings, ring_width):
     positions = scattered(tiles)
-    keys = draw_keys(positions, rings, 4, 2, np.random.default_rng(0), ring_width)
+    radii = ring_width * np.arange(1, rings + 1) if ring_width else ()
+    keys = draw_keys(positions, rings, 4, 2, np.random.default_rng(0), radii)
     truth = ring_of(positions, rings, ring_width)
     for layer, tile, ring in np.ndindex(keys.shape[:3]):
         drawn = [key for key in keys[layer, tile, ring] if key != NONE]
         members = set(np.flatnonzero(truth[tile] == ring))
         assert set(drawn) <= members
         assert len(drawn) == len(set(drawn)) == min(4, len(members))
+
+
+@pytest.mark.parametrize("pitch", [0.5, 40])
+@pytest.mark.parametrize("side", [1, 3, 10, 40])
+def test_growing_rings_reach_from_the_eight_neighbours_to_the_whole_bag(side, pitch):
+    grid = np.array(list(np.ndindex(side, side)))
+    radii = growing_radii(pitch * grid, 4, 4)
+    keys = draw_keys(pitch * grid, 4, 4, 1, np.random.default_rng(0), radii)[0]
+    tiles, rings, _ = np.nonzero(keys != NONE)
+    distances = cdist(grid, grid)[tiles, keys[keys != NONE]]
+    np.testing.assert_array_equal(np.searchsorted(radii, pitch * distances), rings)
+    assert (distances > 0).all()
+    if side >= 10:
+        assert 1 <= np.median(distances[rings == 0]) <= distances[rings == 0].max() <= 2
+        assert distances.max() > side
 
 
 def test_tiles_in_one_place_still_fill_every_ring():

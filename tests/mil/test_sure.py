@@ -13,6 +13,7 @@ from torch import nn
 from torch.nn import functional as F
 
 import histomark
+from benchmarks import layouts
 from histomark.mil import tokens
 from histomark.mil.aggregators import find_aggregator, mamba
 from histomark.mil.aggregators.transmil import nystrom_attention
@@ -46,12 +47,13 @@ def batch(*sizes):
     return bags
 
 
-def dense_mask(keys):
-    """Which tokens each token may see, for one layer's keys (N, rings, k). Row 0 is the class."""
-    mask = torch.zeros(len(keys) + 1, len(keys) + 1, dtype=torch.bool)
-    mask[0] = mask[:, 0] = True
-    for tile, drawn in enumerate(keys):
-        mask[tile + 1, drawn[drawn != NONE] + 1] = True
+def dense_mask(keys, decays):
+    """What each head adds to its scores, for keys (N, rings, k). Row 0 is the class."""
+    mask = torch.full((len(decays), len(keys) + 1, len(keys) + 1), -torch.inf)
+    mask[:, 0] = mask[:, :, 0] = 0
+    for tile, ring in np.ndindex(keys.shape[:2]):
+        for key in set(keys[tile, ring]) - {NONE}:
+            mask[:, tile + 1, key + 1] = -ring * torch.tensor(decays)
     return mask
 
 
@@ -59,7 +61,7 @@ def plain_attention(layer, x, mask=None):
     """The weights (heads, n, n) and values (heads, n, d) of a layer, with every matrix formed."""
     q, k, v = layer.qkv(layer.norm(x)).view(len(x), 3, layer.heads, -1).permute(1, 2, 0, 3)
     scores = q @ k.mT / math.sqrt(q.shape[-1])
-    return (scores if mask is None else scores.masked_fill(~mask, -torch.inf)).softmax(-1), v
+    return (scores if mask is None else scores + mask).softmax(-1), v
 
 
 def plain_transformer(network, features, masks):
@@ -90,18 +92,21 @@ def test_sparse_attention_equals_masked_attention_in_value_and_gradient(form):
     rng = np.random.default_rng(0)
     keys = [draw_keys(rng.random((tiles, 2)), 4, 4, 2, rng) for tiles in (60, 1, 7)]
     qkv = torch.tensor(2 * rng.normal(size=(71, 3, 3, 20)), dtype=torch.float32, requires_grad=True)
-    for layer, attention in enumerate(with_class_tokens(keys)):
-        mask = torch.block_diag(*(dense_mask(bag[layer]) for bag in keys))
+    for layer, attention in enumerate(with_class_tokens(keys, decay=2)):
+        mask = torch.full((3, 71, 71), -torch.inf)
+        for bag, own in zip(keys, (slice(61), slice(61, 63), slice(63, 71)), strict=True):
+            mask[:, own, own] = dense_mask(bag[layer], [2.0, 1, 0])
         dense = F.scaled_dot_product_attention(*qkv.permute(1, 2, 0, 3), mask).transpose(0, 1)
         assert_same_with_gradients(getattr(attention, form)(qkv), dense, [qkv])
 
 
-@pytest.mark.parametrize("keys", ["quantile", "fixed", "random"])
+@pytest.mark.parametrize("keys", ["growing", "quantile", "fixed", "random"])
 def test_sure_equals_the_dense_masked_network(keys):
     network, sizes = build("sure", keys=keys, ring_width=5, position="none"), (7, 50, 1)
     bags, plain = batch(*sizes), []
     for features, positions, size in zip(bags.features, bags.positions, sizes, strict=True):
-        masks = [dense_mask(layer) for layer in network.draw(positions[:size].numpy())]
+        decays = [3.0 * (keys == "growing"), 0]
+        masks = [dense_mask(layer, decays) for layer in network.draw(positions[:size].numpy())]
         plain.append(plain_transformer(network, features[:size], [*masks, None]))
     pooled = network.pool(bags)
     torch.testing.assert_close(pooled.attention[bags.mask], torch.cat([p[1] for p in plain]))
@@ -240,10 +245,21 @@ def test_a_huge_bag_is_pooled(name, tiles):
     assert pooled.attention.sum().item() == pytest.approx(1, abs=1e-3)
 
 
-def test_the_recipe_has_the_papers_size():
-    kind, options = find_aggregator(load_recipe("sure").aggregator)
+def test_the_papers_recipe_has_its_size():
+    kind, options = find_aggregator(load_recipe("sure-paper").aggregator)
     weights = sum(parameter.numel() for parameter in kind(384, 2, options).parameters())
     assert round(weights / 1e6, 1) == 5.5
+
+
+def test_the_default_rings_see_a_layout_that_the_papers_miss(tmp_path, monkeypatch):
+    monkeypatch.setattr("histomark.commands.train.reported", lambda saved: saved)
+    monkeypatch.setattr(layouts, "FEATURES", 4)
+    layouts.write_cohort(tmp_path / "bags", 50, 2, 1, seed=5)
+    quick = {"optimiser.members": 1, "optimiser.epochs": 4, "bags.sampler": "random"}
+    assert layouts.measure(tmp_path / "bags", quick)["value"] > 0.9
+    assert (
+        layouts.measure(tmp_path / "bags", quick | {"aggregator.keys": "quantile"})["value"] < 0.7
+    )
 
 
 def test_sure_learns_and_its_saved_model_repeats_its_predictions(tmp_path):
@@ -255,6 +271,7 @@ def test_sure_learns_and_its_saved_model_repeats_its_predictions(tmp_path):
         path.unlink()
     settings = [f"aggregator.{key}={value}" for key, value in TINY["sure"].items()]
     settings += ["bags.size=20", "bags.draws=2", "bags.clusters=3", "optimiser.epochs=10"]
+    settings += ["optimiser.members=1", "optimiser.min_updates=1"]
     run = histomark.train(
         tmp_path / "cohort.csv",
         tmp_path / "run",

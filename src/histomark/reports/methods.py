@@ -94,7 +94,8 @@ def _model(summary: Summary) -> Iterator[str]:
             f"{meaning.get(summary.target.kind, 'a higher outcome')}."
         )
         return
-    yield f"Each {'slide' if summary.one_vector else 'tile'} was described by {features_text(summary)}."
+    unit = "slide" if summary.one_vector else "tile"
+    yield f"Each {unit} was described by {features_text(summary)}."
     names = [name.removesuffix("-0.1.0") for name, _ in summary.parts]
     names = names[: -1 if summary.model_inputs else None]
     parts = listed(_PARTS.get(name, f"the aggregator {name}") for name in names)
