@@ -9,7 +9,6 @@ import math
 import os
 import sys
 import tempfile
-import time
 from pathlib import Path
 
 import numpy as np
@@ -26,6 +25,7 @@ from histomark.encoders.backbone import Backbone, load_backbone
 from histomark.encoders.dino.design import choose_design
 from histomark.encoders.dino.distillation import Distillation
 from histomark.encoders.dino.settings import DinoSettings
+from histomark.encoders.dino.views import MultiCrop
 from histomark.options.declare import parse_changes
 from histomark.recipes.settings import EncoderSettings
 
@@ -68,29 +68,27 @@ def main(changes: list[str]) -> int:
     settings, met = DinoSettings(**chosen), True
     guess = math.log(settings.prototypes)
     print(f"{len(unseen[1]):,} cells in {aside.sum()} images. An even guess's loss is {guess:.2f}.")
-    print("\n| seed | probe before | after | gain | loss | rank before | after | CPU seconds |")
-    print("|---|---|---|---|---|---|---|---|")
+    print("\n| seed | probe before | after | gain | loss | rank before | after |")
+    print("|---|---|---|---|---|---|---|")
     for seed in SEEDS:
         start = Distillation(choose_design(settings, None, None), settings, seed).teacher.backbone
         with tempfile.TemporaryDirectory() as out:
-            began = time.process_time()
             run = histomark.pretrain(
                 [folder / image for image in fields["image"][~aside]],
                 out,
-                tile_um=TILE_PX * MPP,
+                tile_um=MultiCrop(settings).tile_px * MPP,  # so that no tile is resampled
                 assume_mpp=MPP,
                 settings={f"dino.{key}": value for key, value in chosen.items()},
                 seed=seed,
                 device="cpu",
             )
-            seconds = time.process_time() - began
             end = load_backbone(EncoderSettings(name=str(run.encoder)))
         before, after = (probe(backbone.eval(), seen, unseen) for backbone in (start, end))
         loss, rank = run.history["loss"].iloc[-1], run.history["rank"]
         met &= after - before >= MIN_GAIN and loss < MAX_LOSS_SHARE * guess
         print(
             f"| {seed} | {before:.3f} | {after:.3f} | {after - before:+.3f} | {loss:.2f} | "
-            f"{rank.iloc[0]:.1f} | {rank.iloc[-1]:.1f} | {seconds:.0f} |",
+            f"{rank.iloc[0]:.1f} | {rank.iloc[-1]:.1f} |",
             flush=True,
         )
     return int(not met)

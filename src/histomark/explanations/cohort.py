@@ -29,6 +29,7 @@ from histomark.explanations.evidence import (
     tile_evidence,
 )
 from histomark.explanations.features import Entry, FeatureFinder, Located
+from histomark.mil.aggregators import AGGREGATORS
 from histomark.mil.bags import content_digest
 from histomark.mil.columns import clinical_values
 from histomark.mil.inputs import Inputs, check_features, cohort_for, extraction_for
@@ -315,7 +316,8 @@ class ExplainedCohort:
         file = ModelFile(self.run, _revision(self.run), o.weights, tuple(o.aggregator))
         self.model = model = file.on(torch.device("cpu"))
         # What this process was allowed to load, its workers may import.
-        file = replace(file, aggregators=tuple(sorted({n.settings.name for n in model.networks})))
+        own = {network.settings.name for network in model.networks} - AGGREGATORS.keys()
+        file = replace(file, aggregators=tuple(sorted(own)))
         self.output, self.record = _output(model.target, o.for_class), TrainedPatients(self.run)
         sources, files = _find(o.slides, o.features, model)
         offered = [(source.name, source.path) for source in sources] or files

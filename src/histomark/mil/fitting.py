@@ -102,7 +102,7 @@ class BlendOptions(Section):
         parts = re.findall(r"[\w.:-]+", value) if isinstance(value, str) else value
         if not isinstance(parts, list | tuple):
             return parts
-        return [{"name": part} if isinstance(part, str | type) else part for part in parts]
+        return [{"name": part} if isinstance(part, str) else part for part in parts]
 
 
 def parts_of(settings: AggregatorSettings) -> list[AggregatorSettings]:

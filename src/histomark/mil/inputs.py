@@ -135,14 +135,12 @@ class Inputs:
     def of_features_or_tables(cls, inputs: Paths) -> "Inputs":
         """Feature files, or else the slides of tables of features."""
         paths = as_paths(inputs)
-        if not (tables := [path for path in paths if is_feature_table(path)]):
+        if not all(map(is_feature_table, paths)):
             return cls.of_features(paths)
-        if len(tables) < len(paths):
-            raise InputError(f"Give either tables of features, such as {tables[0]}, or files.")
-        files = [file for table in tables for file in read_feature_table(table)]
+        files = [file for table in paths for file in read_feature_table(table)]
         if len(set(files)) < len(files):
             raise InputError("Some slides are in several tables of features. Join the tables.")
-        return cls(files, {}, tables)
+        return cls(files, {}, paths)
 
     def refuse_as_features(self, names: Iterable[str]) -> None:
         """A label among the features would be predicted from itself."""
