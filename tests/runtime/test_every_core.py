@@ -54,7 +54,11 @@ for cores in (1, 2):
     )
 """
     done = subprocess.run(
-        [sys.executable, "-c", script], cwd=tmp_path, capture_output=True, text=True
+        [sys.executable, "-c", script],
+        cwd=tmp_path,
+        capture_output=True,
+        text=True,
+        env=os.environ | {"OMP_WAIT_POLICY": "passive"},
     )
     assert done.stdout.split() == ["1", "2"], done.stderr
     for name in ("predictions.csv", "model/weights.safetensors"):

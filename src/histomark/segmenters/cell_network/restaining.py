@@ -84,6 +84,8 @@ def restained(
     plain = (strength * shade)[..., None] * counterstain + brown[..., None] * chromogen + rest
 
     draw = {"nuclei": _nuclear, "membranes": _membranous, "rims": _rims}[pattern]
+    if pattern == "membranes" and rng.random() < 0.16:
+        return plain, plain + _carbon(crop, rng)
     dab, kept = draw(crop, shade, rng)
     dab += rng.uniform(0, 8) * (rng.random() < 0.4) * shade.clip(0, 1)
     stained = plain - (strength * shade * (1 - kept))[..., None] * counterstain
@@ -94,7 +96,7 @@ def photographed(density: Floats, rng: np.random.Generator) -> tuple[Pixels, Flo
     """RGB densities as some scanner would show them, and a slightly wrong white point."""
     mixing = np.eye(3) + rng.normal(0, 0.035, (3, 3))
     density = cv2.transform(density.astype(np.float32), mixing)
-    if rng.random() < 0.1:
+    if rng.random() < 0.07:
         density += _pigment(density.shape[:2], rng)
     glass = (rng.uniform(205, 250) + rng.normal(0, 4, 3)).clip(max=255).astype(np.float32)
     light = glass * np.exp(density * np.float32(-np.log(10) / 100))
@@ -165,6 +167,16 @@ def _rims(crop: Crop, shade: Floats, rng: np.random.Generator) -> tuple[Floats, 
     grain = rng.uniform(0.08, 0.4) * _noise(shade.shape, rng.uniform(0.8, 2.2), rng)
     dab = _between(rng, 55, 170) * _blur(0.55 + 0.6 * _per_cell(crop, rng), 1) * rim * np.exp(grain)
     return dab, 1 + rng.uniform(-0.7, 0.3) * _blur(body, 1)
+
+
+def _carbon(crop: Crop, rng: np.random.Generator) -> Floats:
+    """Solid black grains that crowd the cytoplasm of some cells."""
+    away, radius = _from_nuclei(crop), rng.uniform(1, 2.6)
+    laden = _chosen(crop, rng.uniform(0.2, 1), rng) & (away > 0) & (away < rng.uniform(5, 14))
+    seeds = laden & (rng.random(away.shape) < rng.uniform(0.04, 0.25) / radius**2)
+    grains = cv2.distanceTransform((~seeds).view(np.uint8), cv2.DIST_L2, 3) <= radius
+    warmth = rng.uniform(0, 0.15) * np.array([-1, 0, 1])
+    return _blur(grains, 0.5)[..., None] * rng.uniform(60, 150) * (1 + warmth)
 
 
 def _pigment(shape: tuple[int, ...], rng: np.random.Generator) -> Floats:
