@@ -39,7 +39,9 @@ HELD_OUT = re.compile(r"TCGA-AC-|core_da59|core_fb95")
 """One hospital and two cores, which are kept for the benchmark."""
 ROUNDS = {
     "first": (6, (1.5e-3, 4e-4)),
-    "held-out": (42, (1.3e-3, 2e-5)),
+    "second": (42, (1.3e-3, 2e-5)),
+    "third": (22, (8e-4, 5e-4)),
+    "held-out": (38, (6e-4, 1e-5)),
 }
 """Epochs and learning rates. Each round learns from nuclei that the one before it found."""
 CORE_MPP = 0.3
