@@ -88,10 +88,12 @@ def fit(
         optimiser.load_state_dict(saved["optimiser"])
         history, best = [Epoch(**epoch) for epoch in saved["history"]], saved["best"]
 
+    def finished() -> bool:
+        stale = stops_early and history and _epochs_since_best(start + history) >= settings.patience
+        return bool(stale) or len(history) >= settings.epochs
+
     saved_at = time.monotonic()
-    while len(history) < settings.epochs:
-        if stops_early and history and _epochs_since_best(start + history) >= settings.patience:
-            break
+    while not finished():
         cuts = len(history) // settings.decay_every if settings.decay_every else 0
         for group in optimiser.param_groups:
             group["lr"] = group["factor"] * settings.learning_rate * settings.decay**cuts
@@ -103,7 +105,8 @@ def fit(
                 history.append(Epoch(float(np.mean(losses)), validate() if validate else None))
         if stops_early and _epochs_since_best(start + history) == 0:
             best = _weights(network)
-        if checkpoint is not None and saves and time.monotonic() - saved_at >= save_every_s:
+        due = time.monotonic() - saved_at >= save_every_s or finished()
+        if checkpoint is not None and saves and due:
             saved_at = time.monotonic()
             state = {"network": network.state_dict(), "optimiser": optimiser.state_dict()}
             # Given a path, torch would report a full disk without its cause.
