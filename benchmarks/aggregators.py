@@ -22,7 +22,7 @@ PARTS = {
     "small": (("thrd", "mhrd", "tp53"), ("sure", "biamil", "hypoxnet", "varmil", "abmil")),
     "large": (("thrd",), ("sure-paper", "wagner", "transmil", "mamba")),
 }
-MAX_LAG = 0.02
+FOLDS, MAX_LAG = 3, 0.02
 
 
 def measure(data: Path, recipe: str, target: str) -> dict[str, Any]:
@@ -36,6 +36,7 @@ def measure(data: Path, recipe: str, target: str) -> dict[str, Any]:
             features=data / "features",
             recipe=recipe,
             settings={"aggregator.keys": "random"} if recipe.startswith("sure") else {},
+            folds=FOLDS,
             device="cpu",
         )
         seconds = time.process_time() - start

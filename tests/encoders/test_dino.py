@@ -82,7 +82,7 @@ def test_the_loss_falls_on_tiles_that_differ_in_colour(tmp_path):
     shape = {"width": 24, "depth": 1, "heads": 2, "patch_px": 8}
     settings = DinoSettings(**SMALL, **shape, epochs=4, steps=25, learning_rate=1e-3)
     model = Distillation(choose_design(settings, None, None), settings, seed=0)
-    start = model.teacher.backbone.network.norm.bias.clone()
+    start = model.teacher.backbone.network.cls_token.clone()
     rng = np.random.default_rng(0)
     colours = rng.integers(0, 200, (32, 1, 1, 3))
 
@@ -101,7 +101,7 @@ def test_the_loss_falls_on_tiles_that_differ_in_colour(tmp_path):
     loss = model.history()["loss"]
     assert loss.iloc[-1] < 0.8 * min(loss.iloc[0], math.log(settings.prototypes))
     assert model.variety(torch.from_numpy(view(16))).collapse() == ""
-    teacher, student = (m.backbone.network.norm.bias for m in (model.teacher, model.student))
+    teacher, student = (m.backbone.network.cls_token for m in (model.teacher, model.student))
     assert 0 < (teacher - start).norm() < 0.4 * (student - start).norm()
 
 

@@ -58,6 +58,9 @@ class _Pupil(nn.Module):
     def __init__(self, backbone: Backbone, settings: DinoSettings) -> None:
         super().__init__()
         self.backbone, self.standardises = backbone, settings.standardise
+        if self.standardises:
+            # Standardising undoes the last scale and shift, and Adam would follow rounding errors.
+            backbone.network.norm.requires_grad_(False)
         width = backbone.width
         with warnings.catch_warnings(action="ignore", category=FutureWarning):  # of weight_norm
             self.head = DINOProjectionHead(
