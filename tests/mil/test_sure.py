@@ -239,7 +239,11 @@ def test_bfloat16_products_give_nearly_the_same_result(name):
     ("name", "tiles"), (dict.fromkeys(TINY, 50_000) | {"wagner": 15_000}).items()
 )
 def test_a_huge_bag_is_pooled(name, tiles):
-    smaller = {"sure": {"depth": 2, "keys": "quantile"}, "wagner": {"heads": 1}, "mamba": {"depth": 1}}
+    smaller = {
+        "sure": {"depth": 2, "keys": "quantile"},
+        "wagner": {"heads": 1},
+        "mamba": {"depth": 1},
+    }
     pooled = build(name, **smaller.get(name, {})).pool(batch(tiles))
     assert pooled.vector.isfinite().all()
     assert pooled.attention.sum().item() == pytest.approx(1, abs=1e-3)

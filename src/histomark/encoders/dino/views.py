@@ -75,5 +75,5 @@ def _tissue_view(
     powers = np.exp(STAIN_JITTER * (strength + np.array(balance) / 2))
     levels = _LEVELS ** powers.astype(np.float32) * (255 * (1 + LIGHT_JITTER * light))
     coloured = cv2.LUT(view, levels.round().clip(0, 255).astype(np.uint8))
-    turn = rng.integers(8)
+    turn = int(rng.integers(8))
     return np.rot90(coloured[::-1] if turn > 3 else coloured, turn).astype(np.uint8, copy=False)

@@ -55,7 +55,8 @@ class SureTransformer(Transformer):
             # early before it has found that they matter.
             with torch.no_grad():
                 for name, weight in self.blocks[:-1].named_parameters():
-                    weight *= NEIGHBOUR_GAIN if name.endswith("out.weight") else 1
+                    if name.endswith("out.weight"):
+                        weight.mul_(NEIGHBOUR_GAIN)
         if options.position != "none":
             # Small at first, so that where a tile lies does not drown what it shows.
             self.position_gain = nn.Parameter(torch.full((options.width,), 0.1))
