@@ -18,11 +18,8 @@ RECIPES = {
     "linear": {},
     "abmil": QUICK | {"aggregator.width": 16, "aggregator.attention_width": 8},
     "auto": QUICK | {"optimiser.members": 2, "optimiser.learning_rate": 0.005},
-    "sure": QUICK
-    | TOKENS
-    | {"aggregator.depth": 2, "aggregator.mlp_width": 8}
-    | {"bags.size": 32, "bags.draws": 2, "bags.clusters": 4}
-    | {"optimiser.members": 1, "optimiser.min_updates": 1},
+    "sure": {"optimiser.members": 1, "optimiser.epochs": 5}
+    | {"bags.size": 32, "bags.draws": 2, "bags.clusters": 4},
     "biamil": QUICK | {"aggregator.width": 8, "optimiser.learning_rate": 0.01},
     "hypoxnet": QUICK | {"optimiser.learning_rate": 0.1},
 }

@@ -29,11 +29,12 @@ def write_report(
     """Write `history.csv` and `report.html` for the epochs so far."""
     write_csv(out / "history.csv", history)
     guess = math.log(settings.prototypes)
+    least = collapse.least_information(history["information"].iloc[0])
     lines = {
         "loss": ("Loss", guess),
         "spread": ("Spread of the features", collapse.MIN_SPREAD),
         "rank": ("Effective rank of the features", collapse.MIN_RANK),
-        "information": ("Teacher's information (nats)", collapse.MIN_INFORMATION),
+        "information": ("Teacher's information (nats)", least),
     }
     write_page(
         out / "report.html",
