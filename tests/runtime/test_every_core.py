@@ -12,10 +12,10 @@ import pytest
 from histomark.errors import InputError
 from histomark.runtime import memory
 from histomark.runtime.workers import pool
-from histomark.runtime.workers.forks import CAN_FORK, on_forks
+from histomark.runtime.workers.forks import can_fork, on_forks
 from tests.support import write_bags
 
-needs_fork = pytest.mark.skipif(not CAN_FORK, reason="only Linux forks")
+needs_fork = pytest.mark.skipif(not can_fork(), reason="only Linux forks")
 
 
 @needs_fork
@@ -35,6 +35,11 @@ def test_a_copys_error_or_death_reaches_the_caller():
         list(on_forks([int, refuse], 2))
     with pytest.raises(MemoryError):
         list(on_forks([int, lambda: os.kill(os.getpid(), signal.SIGKILL)], 2))
+
+
+def test_a_pools_worker_does_the_work_itself(monkeypatch):
+    monkeypatch.setattr("multiprocessing.current_process", lambda: SimpleNamespace(daemon=True))
+    assert list(on_forks([os.getpid] * 2, 2)) == [os.getpid()] * 2
 
 
 @needs_fork

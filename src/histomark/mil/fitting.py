@@ -39,7 +39,7 @@ from histomark.recipes.settings import (
     settings_error,
 )
 from histomark.runtime.progress import progress, track
-from histomark.runtime.workers.forks import on_forks
+from histomark.runtime.workers.forks import can_fork, on_forks
 from histomark.stats.decisions import fit_decision
 from histomark.training.devices import VALUES_PER_THREAD, quick_products, threads_for
 from histomark.training.loop import Step, fit, seeded
@@ -385,7 +385,8 @@ class Learner:
         kinds = [find_aggregator(part)[0] for part in parts]
         cores = torch.get_num_threads()
         forks = (
-            first.backbone is None
+            can_fork()
+            and first.backbone is None
             and first.device.type == "cpu"
             and not torch.cuda.is_available()
             and all(kind.__module__.startswith("histomark.") for kind in kinds)

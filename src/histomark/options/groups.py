@@ -54,7 +54,7 @@ def worker_count(shell: int | None) -> Any:
         0,
         "How many slides to process at once, each in a process of its own with a share of the "
         "cores and one GPU. With 0 they are processed here, and a crash ends the run. The shell's "
-        "default follows the job's cores, GPUs and memory.",
+        "default is one, or more where that is quicker and memory allows.",
         "Running",
         low=0,
         high=1024,

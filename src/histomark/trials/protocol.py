@@ -17,7 +17,7 @@ from histomark.arrays import Floats
 from histomark.errors import InputError
 from histomark.runtime.cores import available_cores
 from histomark.runtime.progress import track
-from histomark.runtime.workers.forks import CAN_FORK, on_forks
+from histomark.runtime.workers.forks import can_fork, on_forks
 from histomark.stats.intervals import Z_95
 from histomark.stats.two_groups import call
 from histomark.trials.search import Search
@@ -207,7 +207,7 @@ def permutation_p(observed: Floats, nulls: Floats) -> tuple[Floats, Floats]:
 def _each(work: Callable[[int], T], count: int, description: str, threads: int | None) -> list[T]:
     """On a small trial, threads spend most of their time waiting for the interpreter."""
     cores = threads or available_cores()
-    if CAN_FORK:
+    if can_fork():
         shares = [range(count)[start : start + _AT_ONCE] for start in range(0, count, _AT_ONCE)]
         done = on_forks([partial(list, map(work, share)) for share in shares], cores)
         return list(track(chain.from_iterable(done), description, count))

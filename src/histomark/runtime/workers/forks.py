@@ -16,18 +16,21 @@ from histomark.runtime.workers.main import die_with_parent
 
 T = TypeVar("T")
 
-CAN_FORK = sys.platform == "linux"
-
 _calls: Sequence[Callable[[], Any]] = ()
 
 
+def can_fork() -> bool:
+    """Only Linux forks safely, and a worker of a pool may have no children."""
+    return sys.platform == "linux" and not multiprocessing.current_process().daemon
+
+
 def on_forks(calls: Sequence[Callable[[], T]], processes: int) -> Iterator[T]:
-    """Each call's result, in order. Without `CAN_FORK` they take turns in this process.
+    """Each call's result, in order. Where it cannot fork, they take turns in this process.
 
     A call in a copy has one thread and shows no progress. It must not use a GPU or an open slide.
     """
     processes = min(processes, len(calls))
-    if processes < 2 or not CAN_FORK:
+    if processes < 2 or not can_fork():
         yield from (call() for call in calls)
         return
     before = set(multiprocessing.active_children())
