@@ -1,6 +1,6 @@
 """DINO from random weights on real H&E, judged by a linear probe on patients whom it never saw.
 
-Run `python -m benchmarks.pretraining [PRESET_CHANGE ...]` with HISTOMARK_DATA set. It exits with 1
+Run `python -m benchmarks.pretraining [KEY=VALUE ...]` with HISTOMARK_DATA set. It exits with 1
 if a target is missed.
 """
 
