@@ -1,8 +1,8 @@
 """`extract` against LazySlide's defaults, with ViT-S/16 on a drawn 40x JPEG pyramid.
 
-Run `python -m benchmarks.extraction PYTHON`, where PYTHON has LazySlide installed. Each tool
+Run `python -m benchmarks.extraction PYTHON [quick]`, where PYTHON has LazySlide. Each tool
 runs in its own process, and is timed from opening the slide to having its features, after a
-small slide has warmed it up. It exits with 1 if a target is missed.
+small slide has warmed it up. `quick` leaves out the second round and the large slide.
 """
 
 import json
@@ -18,7 +18,7 @@ from pathlib import Path
 ENCODER, HUB_ID = "dino-vits16", "hf-hub:timm/vit_small_patch16_224.dino"
 MIN_SPEEDUP = {"bfloat16": 4.0, "float32": 1.2}
 MIN_COSINE, MAX_GB, MAX_GROWTH = 0.999, 2.0, 1.1
-ROUNDS = 2
+MIN_CEILING, MIN_INT8 = 0.8, 1.5
 
 
 def with_histomark(slide: Path, precision: str = "auto") -> int:
@@ -87,9 +87,10 @@ def matrix_ceiling(precision: str) -> float:
     return 2 * 2048**3 / min(seconds) / flops_per_tile
 
 
-def measure(peer_python: str) -> dict:
+def measure(peer_python: str, quick: bool) -> dict:
     import h5py
     import numpy as np
+    import torch
 
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
@@ -99,13 +100,16 @@ def measure(peer_python: str) -> dict:
             "lazyslide": (peer_python, "lazyslide", slide),
             "histomark": (sys.executable, "histomark", slide),
             "in float32": (sys.executable, "histomark", slide, "float32"),
-            "ten times the area": (sys.executable, "histomark", folder / "large.svs"),
+            "in int8": (sys.executable, "histomark", slide, "int8"),
         }
+        if not quick:
+            calls["ten times the area"] = sys.executable, "histomark", folder / "large.svs"
         # A shared host has slow spells, so the ceiling is measured throughout, like the runs.
+        formats = ["float32", *["bfloat16"] * torch.cpu._is_avx512_bf16_supported()]
         turns, ceilings = {name: [] for name in calls}, []
-        for name, call in [*calls.items()] * ROUNDS:
+        for name, call in [*calls.items()] * (1 if quick else 2):
             turns[name].append(child(*call))
-            ceilings.append({precision: matrix_ceiling(precision) for precision in MIN_SPEEDUP})
+            ceilings.append({precision: matrix_ceiling(precision) for precision in formats})
         runs = {name: max(own, key=itemgetter("tiles_per_s")) for name, own in turns.items()}
         with (
             h5py.File(folder / "slide-auto" / "slide.h5") as fast,
@@ -117,20 +121,24 @@ def measure(peer_python: str) -> dict:
     return {"runs": runs, "precision": precision, "cosine": cosine.min(), "ceiling": ceiling}
 
 
-def main(peer_python: str) -> int:
-    result = measure(peer_python)
+def main(peer_python: str, quick: str = "") -> int:
+    result = measure(peer_python, bool(quick))
     runs, precision, ceiling = result["runs"], result["precision"], result["ceiling"]
     peer = runs["lazyslide"]["tiles_per_s"]
     print("| run | tiles | tiles a second | speed-up | peak GB |\n|---|---|---|---|---|")
     for name, run in runs.items():
         rate = f"{run['tiles_per_s']:.1f} | {run['tiles_per_s'] / peer:.2f}×"
         print(f"| {name} | {run['tiles']} | {rate} | {run['peak_gb']:.2f} |")
-    ours, large = runs["histomark"], runs["ten times the area"]
+    ours, large = runs["histomark"], runs.get("ten times the area", runs["histomark"])
     print(f"\nThe lowest cosine of {precision} to float32 is {result['cosine']:.5f}.")
     share = ours["tiles_per_s"] / ceiling
     print(f"The rate is {share:.0%} of the matrix-product ceiling of {ceiling:.0f} tiles a second.")
+    gain = runs["in int8"]["tiles_per_s"] / ours["tiles_per_s"]
+    print(f"int8 is {gain:.2f}× as fast as {precision}.")
     met = (
-        ours["tiles_per_s"] >= MIN_SPEEDUP[precision] * peer
+        share >= MIN_CEILING
+        and gain >= MIN_INT8
+        and ours["tiles_per_s"] >= MIN_SPEEDUP[precision] * peer
         and runs["in float32"]["tiles_per_s"] >= MIN_SPEEDUP["float32"] * peer
         and result["cosine"] >= MIN_COSINE
         and large["peak_gb"] < min(MAX_GB, MAX_GROWTH * ours["peak_gb"])
@@ -139,4 +147,4 @@ def main(peer_python: str) -> int:
 
 
 if __name__ == "__main__":
-    sys.exit(time_one(*sys.argv[2:]) if sys.argv[1] == "--child" else main(sys.argv[1]))
+    sys.exit(time_one(*sys.argv[2:]) if sys.argv[1] == "--child" else main(*sys.argv[1:]))

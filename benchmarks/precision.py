@@ -16,7 +16,7 @@ from histomark.encoders.feature_reader import read_features
 from histomark.reports.page import interval
 from histomark.stats.metrics import delong_difference
 
-FORMATS = ("float32", "bfloat16", "int8")
+FORMATS = ("float32", *["bfloat16"] * torch.cpu._is_avx512_bf16_supported(), "int8")
 
 
 def measure(data: Path, out: Path, precision: str) -> tuple[torch.Tensor, pd.DataFrame, dict]:

@@ -14,6 +14,7 @@ import histomark
 from histomark import InputError
 from histomark.cohorts.array_maps import read_maps
 from histomark.cytology.table import Cells, write_cells
+from histomark.encoders.feature_table import read_feature_table
 from histomark.encoders.features import FeatureSpec, add_attributes, write_features
 from histomark.options.arrays import Arrays
 from histomark.recipes.settings import TileSettings
@@ -137,3 +138,19 @@ def test_cells_convert_to_anndata_that_can_be_saved(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "anndata", None)
     with pytest.raises(InputError, match=r'pip install "\.\[anndata\]"'):
         histomark.to_anndata(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        (",sample,f\n" + "".join(f"{n},{n + 11},0.5\n" for n in range(6)), "only numbers its rows"),
+        ("slide,row,f\n" + "".join(f"s{n},{n + 1},0.5\n" for n in range(6)), "columns row,"),
+        ("slide,tile_x,f\na,7,0.5\nb,9,0.4\n", "columns tile_x,"),
+        ("slide,f\na.svs,0.5\na.ndpi,0.4\n", "share the names a"),
+        ("patient,slide,f\np1,1,0.5\np2,1,0.4\n", "share the names 1"),
+    ],
+)
+def test_a_table_that_would_be_misread_is_refused(tmp_path, text, cause):
+    (tmp_path / "features.csv").write_text(text)
+    with pytest.raises(histomark.InputError, match=cause):
+        read_feature_table(tmp_path / "features.csv")

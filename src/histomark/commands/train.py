@@ -15,7 +15,7 @@ from histomark.errors import InputError, some
 from histomark.mil.auxiliary import restates_target
 from histomark.mil.columns import clinical_values
 from histomark.mil.evaluation import Questions, check_columns
-from histomark.mil.fitting import Examples, Learner
+from histomark.mil.fitting import Examples, Learner, parts_of
 from histomark.mil.frozen import frozen_features
 from histomark.mil.inputs import (
     Inputs,
@@ -90,7 +90,11 @@ def train(o: Train) -> Result:
     differences = [] if inputs.sources else departures(recipe, opened.spec)
     clinical = clinical_values(cohort, o.model_inputs) if o.model_inputs else None
     learner = Learner(as_stored(recipe, opened.spec), o.coverage, o.sensitivity, clinical)
-    checkpoints, finished = o.out / "checkpoints" / fingerprint(folder.run.digest, opened.stamp), {}
+    networks = [part.model_dump() for part in parts_of(recipe.aggregator)]
+    checkpoints, finished = (
+        o.out / "checkpoints" / fingerprint(folder.run.digest, opened.stamp, networks),
+        {},
+    )
     with folder:
         frozen = None
         if isinstance(opened.bags, TileBags) and backbone and recipe.optimiser.frozen_epochs:
@@ -122,7 +126,8 @@ def _read(
     names = [name for name in o.target if not survival or name != survival.name]
     outcomes = [*names, *(survival.columns if survival else [])]
     check_columns(outcomes, list(questions.covariates))
-    inputs.refuse_as_features([*outcomes, *o.auxiliary])
+    identifiers = filter(None, [o.site_column, o.patient_column, o.slide_column])
+    inputs.refuse_as_features([*outcomes, *o.auxiliary, *identifiers])
     columns = [*outcomes, *questions.columns, *splitting.columns]
     columns += [name for name in o.auxiliary if header_key(name) not in map(header_key, outcomes)]
     cohort = read_cohort(

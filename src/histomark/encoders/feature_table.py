@@ -20,6 +20,7 @@ from histomark.options.frames import LocalPath, as_table, frame_of
 from histomark.runtime.fingerprints import fingerprint
 
 _NOT_FEATURES = {header_key(name) for name in (*SLIDE_COLUMNS, *PATIENT_COLUMNS, "site", "mpp")}
+_PLACE = re.compile(r"(.*[ _])?[xy]|fold|index", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -58,10 +59,14 @@ def read_feature_table(path: Path) -> list[tuple[str, Path]]:
     columns = [name for name in columns if name not in unnamed]
     if not columns:
         raise InputError(f"{path} has no columns of features, only {some(table.frame.columns)}.")
-    if places := [name for name in columns if header_key(name) in ("x", "y")]:
+    if key in unnamed and _counts_rows(table.frame[key]):
         raise InputError(
-            f"{path} has the columns {some(places)}, which would be learnt as features. Remove "
-            "them if they are coordinates, or else rename them."
+            f"The first column of {path} only numbers its rows. Call the column of slides `slide`."
+        )
+    if others := [c for c in columns if _PLACE.fullmatch(c) or _counts_rows(table.frame[c])]:
+        raise InputError(
+            f"{path} has the columns {some(others)}, which would be learnt as features. Remove "
+            "them if they are coordinates, folds or row numbers, or else rename them."
         )
     if (nameless := table.frame[key] == "").any():
         raise table.refusal(nameless.idxmax(), key, "names no slide. Fill it in.")
@@ -72,10 +77,22 @@ def read_feature_table(path: Path) -> list[tuple[str, Path]]:
 
     spec = FeatureSpec(tool="table", width=len(columns), revision=fingerprint(columns))
     names, files = table.frame[key].map(listed_name), []
+    owners = table.frame[list(dict.fromkeys([key, table.find(*PATIENT_COLUMNS) or key]))]
+    owned = names[owners.drop_duplicates().index]
+    if len(shared := owned[owned.duplicated()].unique()):
+        raise InputError(
+            f"In {path}, different slides or patients share the names {some(shared)}. Give each "
+            "slide a name of its own."
+        )
     for name, rows in names.groupby(names.to_numpy()).indices.items():
         files.append((Path(name).name, own := _RowsPath(path, name)))
         own.rows = TableRows(values[rows], tuple(columns), spec)
     return sorted(files)
+
+
+def _counts_rows(column: pd.Series) -> bool:
+    numbers = ([str(n) for n in range(first, first + len(column))] for first in (0, 1))
+    return len(column) > 4 and column.iloc[0] in ("0", "1") and column.tolist() in numbers
 
 
 def _with_names(path: Path) -> Path:

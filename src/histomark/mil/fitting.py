@@ -28,7 +28,7 @@ from histomark.mil.model import FoldModel
 from histomark.mil.network import Network, group_means, score_slides
 from histomark.mil.objectives import Objective
 from histomark.mil.ridge import fit_linear
-from histomark.mil.sampling import Sampler, make_sampler
+from histomark.mil.sampling import Sampler, WeightedSampler, make_sampler
 from histomark.mil.splits import Splits
 from histomark.mil.stacking import fit_stack
 from histomark.recipes.settings import (
@@ -396,6 +396,9 @@ class Learner:
             # These fill `summaries`, so that the slides are read once and not by every process.
             pooled = [n for n, kind in enumerate(kinds) if issubclass(kind, PooledAggregator)]
             fitted = {(0, number): calls.pop((0, number))() for number in pooled}
+            if forks and isinstance(first.sampler, WeightedSampler) and len(pooled) < len(parts):
+                for slide in track(range(len(first.patient_of)), "Clustering"):
+                    first.sampler.members(slide)
             results = on_forks([*calls.values()], cores if forks else 1)
             fitted |= zip(calls, track(results, "Models", len(calls)), strict=True)
         return [[fitted[fold, n] for n in range(len(parts))] for fold in range(splits.count)]
