@@ -144,10 +144,10 @@ def test_cells_convert_to_anndata_that_can_be_saved(tmp_path, monkeypatch):
     ("text", "cause"),
     [
         (",sample,f\n" + "".join(f"{n},{n + 11},0.5\n" for n in range(6)), "only numbers its rows"),
-        ("slide,row,f\n" + "".join(f"s{n},{n + 1},0.5\n" for n in range(6)), "columns row,"),
-        ("slide,tile_x,f\na,7,0.5\nb,9,0.4\n", "columns tile_x,"),
-        ("slide,f\na.svs,0.5\na.ndpi,0.4\n", "share the names a"),
-        ("patient,slide,f\np1,1,0.5\np2,1,0.4\n", "share the names 1"),
+        ("slide,row,f\n" + "".join(f"s{n},{n + 1},0.5\n" for n in range(6)), "columns 'row'"),
+        ("slide,tile_x,f\na,7,0.5\nb,9,0.4\n", "columns 'tile_x'"),
+        ("slide,f\na.svs,0.5\na.ndpi,0.4\n", "share the names 'a'"),
+        ("patient,slide,f\np1,1,0.5\np2,1,0.4\n", "share the names '1'"),
     ],
 )
 def test_a_table_that_would_be_misread_is_refused(tmp_path, text, cause):
