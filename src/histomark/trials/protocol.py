@@ -1,7 +1,7 @@
 """Choose a cut for each readout, cross-validate that choice, and test it by permutation."""
 
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
@@ -209,7 +209,9 @@ def _each(work: Callable[[int], T], count: int, description: str, threads: int |
     cores = threads or available_cores()
     if can_fork():
         shares = [range(count)[start : start + _AT_ONCE] for start in range(0, count, _AT_ONCE)]
-        done = on_forks([partial(list, map(work, share)) for share in shares], cores)
+        done: Iterator[list[T]] = on_forks(
+            [partial(list, map(work, share)) for share in shares], cores
+        )
         return list(track(chain.from_iterable(done), description, count))
     with ThreadPoolExecutor(cores) as pool:
         try:
