@@ -41,7 +41,7 @@ ROUNDS = {
     "first": (6, (1.5e-3, 4e-4)),
     "second": (42, (1.3e-3, 2e-5)),
     "third": (22, (8e-4, 5e-4)),
-    "held-out": (38, (6e-4, 1e-5)),
+    "held-out": (84, (7e-4, 1e-5)),
 }
 """Epochs and learning rates. Each round learns from nuclei that the one before it found."""
 CORE_MPP = 0.3

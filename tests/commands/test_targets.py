@@ -235,6 +235,7 @@ def test_an_interrupted_run_resumes_to_the_same_result(tmp_path, monkeypatch):
         return steps(self, rng)
 
     monkeypatch.setattr(gradient_fit._Trainer, "_steps", counted)
+    monkeypatch.setattr(gradient_fit, "SAVE_EVERY_S", 0)
     stop_at = 0
     whole = train(tmp_path, "whole", **options)
     needed, stop_at = len(epochs), len(epochs) + 20

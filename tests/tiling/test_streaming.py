@@ -10,8 +10,8 @@ import pytest
 
 from histomark import InputError
 from histomark.cohorts.slide_lists import resolve_slides
-from histomark.encoders.dino.distillation import MultiCrop
 from histomark.encoders.dino.settings import DinoSettings
+from histomark.encoders.dino.views import MultiCrop
 from histomark.recipes.settings import TileSettings
 from histomark.runtime.workers.pool import HERE
 from histomark.tiling.selection import ChosenTiles

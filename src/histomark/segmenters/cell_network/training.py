@@ -20,7 +20,7 @@ from histomark.segmenters.cell_network.network import (
 from histomark.training.devices import mixed_precision
 from histomark.training.loop import Epoch, Step, fit
 
-CROPS, TWINS = 10, 2
+CROPS, TWINS = 10, 3
 """Each step sees `CROPS` crops. The first `TWINS` come again, without their drawn DAB."""
 STEPS_AN_EPOCH = 100
 _CLASS_WEIGHTS = {"other": 1.1, "tumour": 0.9, "lymphocyte": 1.2}
@@ -98,4 +98,4 @@ def _loss(maps: Maps, targets: Tensor) -> Tensor:
     surprise = -(0.97 * (chances * kinds).sum(1) + 0.01).log()
     loss += (weight * surprise).sum() / (weight.sum() + 50)
     change = (chances[:TWINS] - chances[-TWINS:]).square().sum(1)
-    return loss + 2.5 * (cell[:TWINS] * change).sum() / (cell[:TWINS].sum() + 20)
+    return loss + 4 * (cell[:TWINS] * change).sum() / (cell[:TWINS].sum() + 20)
