@@ -7,6 +7,7 @@ build goes on. `WORK/held-out` gets the weights to ship, which never saw `HELD_O
 import os
 import re
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import cv2
@@ -16,12 +17,14 @@ from safetensors.torch import load_file
 from skimage.measure import regionprops
 
 from histomark.cytology.finder import LYMPHOCYTE, OTHER, TUMOUR
-from histomark.cytology.stains import palest
+from histomark.cytology.shapes import measure_shapes
+from histomark.cytology.stains import blur, optical_density, palest
 from histomark.encoders.weights import download, weights_file
 from histomark.segmenters.cell_network.finder import MPP
 from histomark.segmenters.cell_network.lessons import UNKNOWN, Lesson
 from histomark.segmenters.cell_network.network import CellNetwork, Posteriors, save_network
 from histomark.segmenters.cell_network.training import teach
+from histomark.segmenters.centres import values_at
 from histomark.training.devices import pick_device
 from histomark.training.loop import seeded
 
@@ -41,7 +44,8 @@ ROUNDS = {
     "first": (6, (1.5e-3, 4e-4)),
     "second": (42, (1.3e-3, 2e-5)),
     "third": (22, (8e-4, 5e-4)),
-    "held-out": (84, (7e-4, 1e-5)),
+    "fourth": (32, (7e-4, 4.4e-4)),
+    "held-out": (60, (5e-4, 1e-5)),
 }
 """Epochs and learning rates. Each round learns from nuclei that the one before it found."""
 CORE_MPP = 0.3
@@ -163,6 +167,28 @@ def seen_by(network, lesson):
     )
 
 
+def completed(network, lesson):
+    """The lesson with the network's nuclei. In a core's stroma, their looks decide their class.
+
+    Taught by its own classes there, the network comes to call every stromal cell a lymphocyte.
+    """
+    found = seen_by(network.eval(), lesson)
+    lesson = lesson.completed(found)
+    if lesson.stain == "he":
+        return lesson
+    shapes = measure_shapes(found.nuclei(lesson.centres, lesson.marked.shape), len(lesson.centres))
+    density = blur(optical_density(lesson.pixels, lesson.white), 1 / MPP)
+    red, _, blue = values_at(density, lesson.centres).T
+    long = shapes.major_axis / shapes.minor_axis.clip(1)
+    kinds = np.select(
+        [(long > 1.8) | (red < 9.5) | (red < 1.25 * blue), (long < 1.55) & (red > 11)],
+        [OTHER, LYMPHOCYTE],
+        UNKNOWN,
+    )
+    in_stroma = values_at(lesson.epithelium, lesson.centres) == 0
+    return replace(lesson, classes=np.where(in_stroma, kinds, lesson.classes))
+
+
 def main(work):
     table, network = (
         read_lessons(Path(os.environ["HISTOMARK_DATA"])),
@@ -172,10 +198,7 @@ def main(work):
         saved = work / name / "weights.safetensors"
         if not saved.exists():
             rows = table[[not HELD_OUT.search(n) for n in table["name"]]]
-            lessons = [
-                each.completed(seen_by(network.eval(), each)) if number else each
-                for each in rows["lesson"]
-            ]
+            lessons = [completed(network, each) if number else each for each in rows["lesson"]]
             sizes = pd.Series([len(each.places) ** 0.5 for each in lessons], rows.index)
             shares = rows["set"].map(SHARES) * sizes / sizes.groupby(rows["set"]).transform("sum")
             teach(
