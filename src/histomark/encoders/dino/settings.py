@@ -14,8 +14,8 @@ PRESETS: dict[str, dict[str, Any]] = {
     "cpu": {
         **{"width": 64, "depth": 3, "heads": 4, "patch_px": 8, "drop_path": 0},
         **{"input_px": 32, "local_px": 16, "local_views": 2, "prototypes": 256, "head_width": 128},
-        **{"epochs": 10, "steps": 300, "batch": 32, "learning_rate": 1e-3},
-        **{"teacher_momentum": 0.98, "final_weight_decay": 0.04},
+        **{"epochs": 10, "steps": 200, "batch": 32, "learning_rate": 1e-3},
+        **{"teacher_momentum": 0.995, "final_weight_decay": 0.04},
     },
 }
 

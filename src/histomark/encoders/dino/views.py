@@ -11,9 +11,9 @@ from histomark.encoders.dino.settings import DinoSettings
 from histomark.training.loop import seeded
 
 GLOBAL_VIEWS = 2
-GLOBAL_AREA, LOCAL_AREA = (0.4, 1.0), (0.15, 0.4)
-STAIN_JITTER = 0.25
-LIGHT_JITTER = 0.1
+GLOBAL_AREA, LOCAL_AREA = (0.25, 1.0), (0.05, 0.25)
+STAIN_JITTER = 0.35
+LIGHT_JITTER = 0.15
 _LEVELS = np.linspace(0, 1, 256, dtype=np.float32)[:, None, None]
 
 Views = list[Pixels]
