@@ -24,7 +24,7 @@ SHIPPED = Path(__file__).with_name("weights.safetensors")
 MPP, STRIDE_PX = 0.5, 16
 MARGIN_UM = 64.0
 """How far round a tile the slide is read, so that the network sees each cell's surroundings."""
-CENTRE_THRESHOLD = 0.3
+CENTRE_THRESHOLD = 0.33
 
 # A large tile takes hundreds of megabytes in the network, which has threads of its own anyway.
 _one_tile = threading.Lock()
