@@ -13,11 +13,13 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
+import shapely
 
+from histomark.slides.annotations import Annotation, write_geojson
 from histomark.synthetic.cohort import draw_cohort, draw_he
 from histomark.synthetic.ihc import draw_ihc, draw_trial
 from histomark.synthetic.pyramid import write_slide
-from tests.drawing import draw_tumour_slide, write_annotated
+from tests.drawing import MPP, draw_tumour_slide, write_annotated
 
 ROOT, RELEASE, LEAST_GAIN = Path(__file__).parents[1], "e9be45f", 2
 DO_MORE = (
@@ -52,7 +54,9 @@ def draw_inputs(folder: Path, *, large: bool) -> None:
         outline = folder / f"outlines/{seed}.geojson"
         draw_tumour_slide(folder / f"{part}/{seed}.svs", outline, seed=seed, side_um=512)
     for seed in range(8 if large else 2):
-        write_annotated(folder / "marked", f"m{seed}", seed=seed)
+        cells = write_annotated(folder / "marked", f"m{seed}", seed=seed).cells
+        clicks = shapely.MultiPoint(cells[["x_um", "y_um"]].to_numpy() / MPP)
+        write_geojson(folder / f"clicks/m{seed}.geojson", [Annotation(clicks)])
 
 
 def cases(drawn: Path, data: Path, *, large: bool):
@@ -91,7 +95,7 @@ def cases(drawn: Path, data: Path, *, large: bool):
     yield "segmenter_train", [drawn / "train", {"annotations": outlines}], taught
     yield "tumour_map", ["segmenter_train", drawn / "test" if large else one], {}
     yield "segmenter_test", [slides, {"annotations": marks}], {"task": "cells"}
-    yield "segmenter_propose", [slides, {"centres": marks}], {}
+    yield "segmenter_propose", [slides, {"centres": drawn / "clicks"}], {}
     yield "cells", [one], {"stain": "he"}
     yield "score", [drawn / "her2"], {}
     yield "calibrate", [drawn / "controls/controls.csv"], {}

@@ -37,7 +37,7 @@ SHARES = {
     "nucls": 0.01,
     "bcss": 0.05,
 }
-SHARES |= {"cores tumour": 0.09, "cores not tumour": 0.11}
+SHARES |= {"cores tumour": 0.09, "cores not tumour": 0.11, "cores pale": 0.035}
 HELD_OUT = re.compile(r"TCGA-AC-|core_da59|core_fb95")
 """One hospital and two cores, which are kept for the benchmark."""
 ROUNDS = {
@@ -45,7 +45,8 @@ ROUNDS = {
     "second": (42, (1.3e-3, 2e-5)),
     "third": (22, (8e-4, 5e-4)),
     "fourth": (32, (7e-4, 4.4e-4)),
-    "held-out": (60, (5e-4, 1e-5)),
+    "fifth": (60, (5e-4, 1e-5)),
+    "held-out": (30, (2.5e-4, 1e-5)),
 }
 """Epochs and learning rates. Each round learns from nuclei that the one before it found."""
 CORE_MPP = 0.3
@@ -107,22 +108,26 @@ def he_lessons(folder):
 
 
 def core_lessons(folder):
+    """A lesson for each box. Nuclei too pale for the network to start on are listed."""
+    listed = pd.read_csv(Path(__file__).with_name("pale_nuclei.csv"))
     for image, boxes in pd.read_csv(Path(__file__).with_name("areas.csv")).groupby("image"):
         pixels = picture(folder / image, CORE_MPP)
         white = tuple(np.median(pixels[:150].reshape(-1, 3), axis=0))
+        pale = listed.loc[listed["image"] == image, ["x", "y"]].to_numpy() * CORE_MPP / MPP
         for kind, *box in boxes.drop(columns="image").to_numpy():
             left, top, right, bottom = (round(edge * CORE_MPP / MPP) for edge in box)
             area = np.full(pixels.shape[:2], UNKNOWN, np.int8)
             area[top:bottom, left:right] = kind == "tumour"
-            near = np.s_[max(top - 96, 0) : bottom + 96, max(left - 96, 0) : right + 96]
-            marked = np.ones(area[near].shape, bool)
-            yield (
-                f"cores {kind}",
-                image,
-                Lesson(
-                    pixels[near].copy(), white, "ihc", *NONE, marked, area[near].copy(), trust=0
-                ),
-            )
+            x, y = max(left - 96, 0), max(top - 96, 0)
+            near = np.s_[y : bottom + 96, x : right + 96]
+            centres = pale[values_at(area, pale) == 1] - (x, y)
+            seen, area = (pixels[near].copy(), white, "ihc"), area[near].copy()
+            if len(centres):
+                classes = np.full(len(centres), TUMOUR)
+                yield "cores pale", image, Lesson(*seen, centres, classes, area == 1, area)
+            else:
+                marked = np.ones(area.shape, bool)
+                yield f"cores {kind}", image, Lesson(*seen, *NONE, marked, area, trust=0)
 
 
 def read_lessons(data):
@@ -172,6 +177,8 @@ def completed(network, lesson):
 
     Taught by its own classes there, the network comes to call every stromal cell a lymphocyte.
     """
+    if lesson.stain == "ihc" and lesson.trust:
+        return lesson
     found = seen_by(network.eval(), lesson)
     lesson = lesson.completed(found)
     if lesson.stain == "he":
