@@ -37,7 +37,7 @@ SHARES = {
     "nucls": 0.01,
     "bcss": 0.05,
 }
-SHARES |= {"cores tumour": 0.09, "cores not tumour": 0.11, "cores pale": 0.035}
+SHARES |= {"cores tumour": 0.09, "cores not tumour": 0.2, "cores pale": 0.025}
 HELD_OUT = re.compile(r"TCGA-AC-|core_da59|core_fb95")
 """One hospital and two cores, which are kept for the benchmark."""
 ROUNDS = {
@@ -46,7 +46,7 @@ ROUNDS = {
     "third": (22, (8e-4, 5e-4)),
     "fourth": (32, (7e-4, 4.4e-4)),
     "fifth": (60, (5e-4, 1e-5)),
-    "held-out": (30, (2.5e-4, 1e-5)),
+    "held-out": (24, (2.5e-4, 1e-5)),
 }
 """Epochs and learning rates. Each round learns from nuclei that the one before it found."""
 CORE_MPP = 0.3

@@ -23,10 +23,10 @@ from histomark.slides.masks import grown
 
 CROP_PX = 144
 _CENTRE_SIGMA_UM = 1.8
-_PATTERNS: dict[Pattern, float] = {"nuclei": 0.4, "membranes": 0.22, "rims": 0.38}
+_PATTERNS: dict[Pattern, float] = {"nuclei": 0.42, "membranes": 0.28, "rims": 0.3}
 _TUMOUR_PRIOR = 1.7
 """A field that is scored for Ki-67, ER or PR holds more tumour than the H&E fields do."""
-_ZOOMS = {"nuclei": (-0.25, 0.4), "membranes": (-0.1, 0.25), "rims": (0.1, 0.6)}
+_ZOOMS = {"nuclei": (-0.25, 0.4), "membranes": (-0.1, 0.25), "rims": (0.0, 0.45)}
 """The log of how much larger than on H&E a restained nucleus is shown."""
 
 

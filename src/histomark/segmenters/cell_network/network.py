@@ -17,7 +17,7 @@ from torch.nn import functional as F
 from torch.nn.utils.fusion import fuse_conv_bn_eval
 
 from histomark.arrays import Floats, Ints, Mask, Pixels
-from histomark.cytology.finder import CLASSES, Labels
+from histomark.cytology.finder import CLASSES, TUMOUR, Labels
 from histomark.cytology.stains import Colour
 from histomark.errors import InputError
 from histomark.segmenters.cell_network.finder import MPP, STRIDE_PX
@@ -25,6 +25,7 @@ from histomark.segmenters.centres import find_peaks, values_at
 from histomark.training.devices import pick_device, pick_precision
 from histomark.training.weights import write_weights
 
+_SURROUNDINGS_UM = 42.0
 NUCLEUS_REACH_UM = 10.0
 _KNEE_OD = 10.0
 
@@ -163,8 +164,14 @@ class Posteriors:
         return values_at(cv2.blur(self.classes, (3, 3)), centres / 4)
 
     def classes_at(self, centres: Floats) -> NDArray[np.uint8]:
-        """The class of each centre."""
-        return self.chances_at(centres).argmax(axis=1).astype(np.uint8)
+        """The class of each centre. The epithelium round a cell weighs on whether it is tumour.
+
+        Without that, plump nuclei in stroma and in germinal centres pass as tumour.
+        """
+        chances, side = self.chances_at(centres), round(_SURROUNDINGS_UM / (4 * MPP))
+        around = values_at(cv2.blur(self.epithelium, (side, side)), centres / 4).clip(0.02, 0.98)
+        chances[:, TUMOUR] *= np.sqrt(around / (1 - around))
+        return chances.argmax(axis=1).astype(np.uint8)
 
     def epithelium_mask(self, shape: tuple[int, ...], mpp: float) -> Mask:
         """The epithelium, on pixels of `mpp`."""

@@ -61,10 +61,6 @@ def restained(
         around = _blur(crop.nuclei, 1.5)
         shade *= around + (1 - around) * rng.uniform(0.1, 0.7)
         shade = cv2.medianBlur(shade.astype(np.float32), 3) if rng.random() < 0.5 else shade
-    if not flat and pattern == "membranes" and rng.random() < 0.12:
-        # A large nucleus with open chromatin shows little but its rim and its nucleoli.
-        emptied = rng.uniform(0.4, 0.85) * _blur(crop.nuclei & crop.tumour, 1) * _blur(shade, 2)
-        shade = (shade - emptied).clip(0)
     least, most = _STRENGTHS[pattern]
     strength = (
         _between(rng, least, most)
@@ -161,15 +157,15 @@ def _rims(crop: Crop, shade: Floats, rng: np.random.Generator) -> tuple[Floats, 
     """CD3 or CD8: a dark, ragged rim, over the nucleus too. Tumour cells seldom get one."""
     away = _from_nuclei(crop) + rng.uniform(0, 1.1) * _noise(shade.shape, rng.uniform(2, 4), rng)
     share = rng.uniform(0.2, 1.2) * np.where(crop.tumour, 0.04, 1)
-    reach = rng.uniform(1.5, 6) * (0.6 + 0.8 * _per_cell(crop, rng))
+    reach = rng.uniform(1.5, 5) * (0.6 + 0.8 * _per_cell(crop, rng))
     body = (away < reach) & (_per_cell(crop, rng) < share) & (crop.nearest > 0)
-    hollow = rng.uniform(0.2, 0.8) * (0.4 + 0.6 * _per_cell(crop, rng))
+    hollow = rng.uniform(0.25, 0.85) * (0.4 + 0.6 * _per_cell(crop, rng))
     inner = crop.nuclei if rng.random() < 0.4 else away < np.maximum(reach - 2.5, 0.1)
     rim = _blur(body * (1 - hollow * _blur(inner, 1)), rng.uniform(0.5, 1))
     specks = (_noise(shade.shape, 0.9, rng) + 0.3).clip(0)
     rim += rng.uniform(0, 0.85) ** 2 * _blur(body, 5) * ~body * specks
     grain = rng.uniform(0.08, 0.4) * _noise(shade.shape, rng.uniform(0.8, 2.2), rng)
-    dab = _between(rng, 70, 220) * _blur(0.55 + 0.6 * _per_cell(crop, rng), 1) * rim * np.exp(grain)
+    dab = _between(rng, 55, 170) * _blur(0.55 + 0.6 * _per_cell(crop, rng), 1) * rim * np.exp(grain)
     return dab, 1 + rng.uniform(-0.7, 0.3) * _blur(body, 1)
 
 
