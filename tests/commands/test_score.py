@@ -112,12 +112,12 @@ def test_an_on_slide_control_needs_regions(tmp_path):
     assert "on-slide control" in pooled["flags"]
     assert sorted(pd.read_csv(tmp_path / "pooled/pieces.csv")["her2_category"]) == ["0", "3+"]
 
-    cut = Annotation(shapely.box(0, 0, 560, 130), "Ignore*", excluded=True)
+    cut = Annotation(shapely.box(0, 0, 560, 112), "Ignore*", excluded=True)
     write_geojson(tmp_path / "regions/a.geojson", [Annotation(shapely.box(0, 0, 560, 560)), cut])
     out = tmp_path / "outlined"
     outlined = histomark.score(tmp_path / "a.svs", out, regions=tmp_path / "regions").iloc[0]
     assert (outlined["her2_category"], outlined["flags"]) == ("0", "")
-    assert read_cells(out / "cells/a.parquet")["y_um"].min() >= 65
+    assert read_cells(out / "cells/a.parquet")["y_um"].min() >= 56
 
 
 def test_regions_and_exports_follow_the_scanned_bounds(run, tmp_path, monkeypatch):

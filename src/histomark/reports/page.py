@@ -4,6 +4,7 @@ import base64
 import io
 import math
 import textwrap
+import threading
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from importlib.metadata import version
@@ -44,11 +45,15 @@ STYLE: dict[Any, Any] = {
 }
 
 
+# Matplotlib's settings are global, so threads that draw together would leave theirs to each other.
+_drawing = threading.RLock()
+
+
 @contextmanager
 def _style() -> Iterator[None]:
     import matplotlib as mpl
 
-    with mpl.rc_context(STYLE):
+    with _drawing, mpl.rc_context(STYLE):
         yield
 
 
@@ -61,7 +66,7 @@ def save_figure(figure: "Figure", out: Path, name: str, numbers: Any, *, pdf: bo
     import matplotlib as mpl
 
     svg, printed = io.StringIO(), io.BytesIO()
-    with mpl.rc_context(STYLE):
+    with _style():
         figure.savefig(svg, format="svg", metadata={"Date": None, "Creator": None})
         if pdf:
             with mpl.rc_context(
