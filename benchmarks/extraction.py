@@ -53,7 +53,7 @@ def time_one(tool: str, slide: str, *options: str) -> None:
 
 
 def child(python: str, *arguments: object) -> dict:
-    command = [python, __file__, "--child", *map(str, arguments)]
+    command = [python, "-P", __file__, "--child", *map(str, arguments)]
     output = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True).stdout
     return json.loads(output.splitlines()[-1])
 
