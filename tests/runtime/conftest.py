@@ -1,5 +1,6 @@
 import json
 import os
+import resource
 import shutil
 import subprocess
 import sys
@@ -53,6 +54,18 @@ def fault(tmp_path, monkeypatch):
         return lambda: wait_until(struck.is_symlink) and int(struck.readlink().name)
 
     return add
+
+
+@pytest.fixture
+def fill_disk(monkeypatch):
+    """A call that stops the files of the process that makes it at 20 kB.
+
+    Python would cut its compiled modules short too, and every later import of them would fail.
+    """
+    monkeypatch.setenv("PYTHONDONTWRITEBYTECODE", "1")
+    monkeypatch.setattr(sys, "dont_write_bytecode", True)
+    most = resource.getrlimit(resource.RLIMIT_FSIZE)[1]
+    return lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, most))
 
 
 @pytest.fixture

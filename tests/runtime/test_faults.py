@@ -97,14 +97,14 @@ def test_another_machines_leftovers_are_kept_for_a_day(tmp_path):
 
 
 def test_a_full_disk_stops_extract_with_one_message(
-    slides, extracted, tiny_encoder, start, tmp_path
+    slides, extracted, tiny_encoder, start, fill_disk, tmp_path
 ):
     out, options = tmp_path / "out", {"encoder": tiny_encoder, "tile_um": 16}
     histomark.extract(slides / "slide-a.svs", out, **options)
     run = start(
         *("-m", "histomark", "extract", slides, "-o", out),
         *("--encoder", tiny_encoder, "--tile-um", 16),
-        preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, 20_000)),
+        preexec_fn=fill_disk,
     )
     [message] = run.communicate()[0].splitlines()
     assert run.returncode == 2
@@ -116,11 +116,11 @@ def test_a_full_disk_stops_extract_with_one_message(
 
 
 def test_python_survives_a_feature_file_that_found_no_room(
-    slides, extracted, tiny_encoder, tmp_path
+    slides, extracted, tiny_encoder, fill_disk, tmp_path
 ):
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
     for _ in range(2):
-        resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, limits[1]))
+        fill_disk()
         try:
             with pytest.raises(DiskFull, match=r"slide-a\.h5"):
                 histomark.extract(slides, tmp_path, encoder=tiny_encoder, tile_um=16)

@@ -3,7 +3,6 @@
 import contextlib
 import os
 import random
-import resource
 import shutil
 import stat
 import sys
@@ -151,13 +150,13 @@ def test_a_run_keeps_the_users_files_its_own_record_and_the_umask(train, tmp_pat
     assert contents(run) == before
 
 
-def test_a_full_disk_in_training_is_one_message(start, tmp_path):
+def test_a_full_disk_in_training_is_one_message(start, fill_disk, tmp_path):
     write_bags(tmp_path, 30)
     run = start(
         *("-m", "histomark", "train", "cohort.csv", "--target", "label", "--features", "features"),
         *("--recipe", "abmil", "-o", "run"),
         cwd=tmp_path,
-        preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, 20_000)),
+        preexec_fn=fill_disk,
     )
     printed = run.communicate()[0]
     assert (run.returncode, "Traceback" in printed) == (2, False), printed
