@@ -1,6 +1,6 @@
 """Lets `python -m histomark` and torchrun start the command line."""
 
-from histomark.cli import main
+from histomark.cli import program
 
 if __name__ == "__main__":
-    main()
+    program()

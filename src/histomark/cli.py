@@ -1,9 +1,9 @@
 """The `histomark` program: builds commands from `options`, prints, and sets the exit status."""
 
 import atexit
-import gc
 import inspect
 import logging
+import os
 import re
 import sys
 from collections.abc import Callable
@@ -15,6 +15,7 @@ import typer
 from typer.core import TyperCommand
 
 import histomark
+from histomark.garbage import lasting_objects
 from histomark.options.declare import GROUPS, Options, Parameter, parameters, sections
 from histomark.options.table import COMMANDS
 from histomark.runtime.workers.spare import start_spare
@@ -27,9 +28,27 @@ Outcome = tuple[str, int]
 """What to print, and the number of slides that failed."""
 
 
+def program() -> None:
+    """Run a command, and end without tearing the libraries down, which takes torch a second."""
+    statuses: list[int] = []
+    atexit.register(_leave, statuses)  # it runs after the libraries' own handlers
+    try:
+        main()
+    except SystemExit as leaving:
+        if isinstance(leaving.code, int):
+            statuses.append(leaving.code)
+        raise
+
+
+def _leave(statuses: list[int]) -> None:
+    for status in statuses:
+        sys.stdout.flush()
+        sys.stderr.flush()
+        os._exit(status)
+
+
 def main() -> None:
     """Run a command. An expected error prints one message and no traceback."""
-    atexit.register(gc.freeze)  # or the exit would take a second to tear torch down
     try:
         build(only=sys.argv[1:])(prog_name="histomark")
     except Exception as error:
@@ -99,9 +118,13 @@ def _command(function: str, declared: type[Options], variant: str) -> Callable[.
     shown = [p for p in taken if p.name not in fixed and variant in (p.option.only or (variant,))]
 
     def run(**given: Any) -> None:
+        if function.startswith("list_"):
+            return typer.echo(_listing(function))
         if declared.preloads and given["workers"] != 0 and not given.get("scheduler"):
             start_spare(declared.preloads)
-        result = getattr(histomark, function)(**fixed, **given)
+        with lasting_objects():
+            call = getattr(histomark, function)
+        result = call(**fixed, **given)
         message, failed = _OUTCOMES.get(function, _any_result)(result, given)
         if message:
             typer.echo(message)
@@ -164,8 +187,16 @@ def _slides(states: Any, out: Path, first: str = "") -> Outcome:
     return f"{first}Slides: {', '.join(parts) or 'none'}. See {see}", counts.get("failed", 0)
 
 
-def _aligned(table: Any) -> str:
-    rows = [list(table.columns), *table.astype(str).to_numpy().tolist()]
+def _listing(function: str) -> str:
+    from histomark.commands.listings import encoder_rows, recipe_rows
+
+    if function == "list_recipes":
+        return _aligned(recipe_rows())
+    return _aligned([row | {"gated": "yes" if row["gated"] else "no"} for row in encoder_rows()])
+
+
+def _aligned(records: list[dict[str, Any]]) -> str:
+    rows = [list(records[0]), *([*map(str, record.values())] for record in records)]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
 
@@ -174,7 +205,7 @@ def _calibrated(table: Any, given: dict[str, Any]) -> Outcome:
     wrong, out = int((~table["agrees"]).sum()), given["out"]
     advice = f"Look at {out / 'report.html'} first." if wrong else f"Use --calibration {out}"
     count = f"{len(table) - wrong} of {len(table)} controls get their own score."
-    return f"{_aligned(table)}\n{count} {advice}", wrong
+    return f"{_aligned(table.to_dict('records'))}\n{count} {advice}", wrong
 
 
 def _searched(found: Any, given: dict[str, Any]) -> Outcome:
@@ -209,11 +240,6 @@ def _served(viewer: Any, _: dict[str, Any]) -> Outcome:
 
 _OUTCOMES: dict[str, Callable[[Any, dict[str, Any]], Outcome]] = {
     "demo": lambda page, _: (f"Open {page}", 0),
-    "list_encoders": lambda table, _: (
-        _aligned(table.assign(gated=table["gated"].map({True: "yes", False: "no"}))),
-        0,
-    ),
-    "list_recipes": lambda table, _: (_aligned(table), 0),
     "score": lambda scores, given: _slides(
         scores["flags"].str.extract("^(failed|no_tissue): ")[0].fillna("ok"), given["out"]
     ),

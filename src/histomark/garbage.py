@@ -29,3 +29,14 @@ def collect_young() -> None:
     if time.monotonic() - _collected_at > _EVERY_S:
         gc.collect(1)
         _collected_at = time.monotonic()
+
+
+@contextmanager
+def lasting_objects() -> Iterator[None]:
+    """No collection looks at what exists by the end of the block. Only for our own processes."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()

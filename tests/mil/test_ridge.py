@@ -14,7 +14,10 @@ from histomark.mil.stacking import fit_stack
 
 def solve(x, targets, objective, weights, penalty):
     ridge = Ridge(torch.tensor(x), torch.tensor(targets).reshape(len(x), -1), objective)
-    return ridge.solve(torch.tensor(weights), penalty)
+    # Beside another fit, which must not disturb it.
+    other = np.resize([0.0, 1.0, 2.0], len(weights))
+    slopes, intercepts = ridge.solve(torch.tensor(np.stack([other, weights])), penalty)
+    return slopes[1], intercepts[1]
 
 
 @pytest.mark.parametrize(("rows", "width", "classes"), [(80, 5, 2), (30, 60, 2), (90, 6, 3)])

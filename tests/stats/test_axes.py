@@ -1,4 +1,5 @@
 import numpy as np
+import pytest
 from sklearn.metrics import roc_auc_score
 
 from histomark.stats.axes import axis_count, shared_axes
@@ -18,3 +19,13 @@ def test_axes_describe_the_cohort_and_give_no_member_away():
     assert spanned[2] < 0.2
     beyond = np.linalg.norm(rows - rows @ axes.T @ axes, axis=1)
     assert roc_auc_score(np.arange(260) >= 60, beyond) < 0.85
+
+
+@pytest.mark.parametrize("width", [20, 300])
+def test_the_axes_are_those_of_the_singular_value_decomposition(width):
+    rows = np.random.default_rng(0).normal(size=(120, width)) / np.arange(1, width + 1)
+    rows -= rows.mean(0)
+    axes, variances = shared_axes(rows, np.arange(120), 6)
+    _, lengths, expected = np.linalg.svd(rows)
+    np.testing.assert_allclose(np.abs(axes @ expected[:6].T), np.eye(6), atol=1e-9)
+    np.testing.assert_allclose(variances, lengths[:6] ** 2 / 120)

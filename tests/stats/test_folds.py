@@ -3,9 +3,10 @@ from itertools import product
 import numpy as np
 import pandas as pd
 import pytest
+from sklearn.model_selection import GroupKFold, StratifiedKFold
 
 from histomark.errors import InputError
-from histomark.stats.folds import assign_folds, check_folds
+from histomark.stats.folds import assign_folds, check_folds, deal_folds, pack_groups
 
 
 def patients(counts):
@@ -81,3 +82,18 @@ def test_a_test_fold_may_lack_a_class_only_on_request():
     check_folds(strata, folds, need_test=False)
     with pytest.raises(InputError, match="Fold 3 of 3 has none"):
         check_folds(strata, folds)
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_dealt_and_packed_folds_equal_those_of_scikit_learn(seed):
+    rng = np.random.default_rng(seed)
+    strata, groups, count = rng.integers(3, size=83), rng.integers(17, size=83), 2 + seed % 4
+    dealt = StratifiedKFold(count, shuffle=True, random_state=seed).split(strata, strata)
+    packed = GroupKFold(count).split(groups, groups=groups)
+    for ours, theirs in (
+        (deal_folds(strata, count, seed), dealt),
+        (pack_groups(groups, count), packed),
+    ):
+        assert [np.flatnonzero(ours == k).tolist() for k in range(count)] == [
+            rows.tolist() for _, rows in theirs
+        ]

@@ -11,6 +11,8 @@ from histomark.stats.metrics import (
     auroc,
     binary_metrics,
     delong_difference,
+    precision_recall_points,
+    roc_points,
     youden_threshold,
 )
 
@@ -165,3 +167,12 @@ def test_threshold_reaches_the_best_point_of_the_roc_curve(seed):
 def test_threshold_lies_between_the_classes():
     assert youden_threshold([0, 0, 1, 1], [0.1, 0.2, 0.4, 0.9]) == pytest.approx(0.3)
     assert youden_threshold([0, 1], [0.5, np.nextafter(0.5, 1)]) > 0.5
+
+
+@pytest.mark.parametrize("digits", [-1, 0, 1, 8])
+def test_the_curves_equal_those_of_scikit_learn(digits):
+    truth, score = cohort(np.random.default_rng(0), 30, 70)[:2]
+    score = score.round(digits)
+    np.testing.assert_allclose(roc_points(truth, score), metrics.roc_curve(truth, score)[:2])
+    precision, recall, _ = metrics.precision_recall_curve(truth, score)
+    np.testing.assert_allclose(precision_recall_points(truth, score), (recall, precision))

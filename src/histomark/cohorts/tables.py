@@ -10,6 +10,7 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 from numpy.typing import NDArray
 
 from histomark.cohorts.codes import CODE, disguised, extreme_code
@@ -128,8 +129,10 @@ class Table:
         self._check_points(text)
         if "," not in text and "_" not in text:
             with contextlib.suppress(ValueError):
-                if np.isfinite(plain := cells.astype(float)).all():
-                    return plain
+                if np.isfinite(
+                    plain := np.array(pa.array(flat, pa.string()).cast(pa.float64()))
+                ).all():
+                    return plain.reshape(cells.shape)
         codes, distinct = pd.factorize(flat)
         values = np.full(len(distinct), math.nan)
         simple = np.isfinite(pd.to_numeric(distinct, errors="coerce"))

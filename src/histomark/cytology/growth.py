@@ -3,12 +3,12 @@
 from itertools import product
 
 import numpy as np
-from numba import njit
 from numpy.typing import NDArray
 
 from histomark.arrays import Mask, Pixels
 from histomark.cytology.finder import TUMOUR, Labels
 from histomark.cytology.stains import Field, Stain, Stains, blur, unmix_all
+from histomark.runtime.compiled import compiled
 
 TUMOUR_REACH_UM, OTHER_REACH_UM = 4.0, 2.0
 """How far beyond its nucleus a cell extends where no membrane shows its edge."""
@@ -64,7 +64,7 @@ def _spread(
     return cells, distance
 
 
-@njit(cache=True, nogil=True)
+@compiled()
 def _shortest_paths(
     nuclei: Labels, dab: Field, on_wall: Mask, limits: NDArray[np.int64]
 ) -> tuple[Labels, NDArray[np.int16]]:
@@ -103,7 +103,7 @@ def _shortest_paths(
     return cells, distance
 
 
-@njit(cache=True, nogil=True)
+@compiled()
 def _draw_back(
     cells: Labels,
     distance: NDArray[np.int16],
@@ -132,14 +132,14 @@ def _draw_back(
                 cells[y, x] = 0
 
 
-@njit(cache=True, nogil=True, inline="always")
+@compiled(inline="always")
 def _on_edge(cells: Labels, y: int, x: int) -> bool:
     label = cells[y, x]
     sideways = (cells[y, x - 1] != label) | (cells[y, x + 1] != label)
     return sideways | (cells[y - 1, x] != label) | (cells[y + 1, x] != label)
 
 
-@njit(cache=True, nogil=True)
+@compiled()
 def _tidy(cells: Labels, nuclei: Labels) -> Labels:
     """Give each edge pixel the label of most of its 5 x 5 square, which removes spurs and slits."""
     tidy = cells.copy()

@@ -7,12 +7,12 @@ DAB is sampled across the outline at each of its pixels. The membrane band there
 from typing import Any
 
 import numpy as np
-from numba import njit
 from numpy.typing import NDArray
 
 from histomark.arrays import Floats
 from histomark.cytology.finder import Labels
 from histomark.cytology.stains import Field
+from histomark.runtime.compiled import compiled
 
 BAND_UM = 1.5
 FAINT_OD = 6.0
@@ -78,7 +78,7 @@ def measure_membranes(
     }
 
 
-@njit(cache=True, nogil=True, fastmath=True)
+@compiled(fastmath=True)
 def _outline_points(
     cells: Labels, nuclei: Labels, dab: Field, unchecked: Field, step: float
 ) -> NDArray[np.float32]:
@@ -125,7 +125,7 @@ def _outline_points(
     return points[:n]
 
 
-@njit(cache=True, nogil=True, inline="always")
+@compiled(inline="always")
 def _flank(profile: Floats, nuclear: NDArray[np.bool_], centre: int, side: int) -> float:
     """The palest DAB on one side of the band, short of a nucleus.
 
@@ -139,7 +139,7 @@ def _flank(profile: Floats, nuclear: NDArray[np.bool_], centre: int, side: int) 
     return palest
 
 
-@njit(cache=True, nogil=True, inline="always")
+@compiled(inline="always")
 def _fills_cytoplasm(profile: Floats, nuclear: NDArray[np.bool_], centre: int, band: float) -> bool:
     """Whether the stain is a plateau, too broad for a membrane, that reaches the nucleus."""
     first, last = centre, centre
@@ -151,7 +151,7 @@ def _fills_cytoplasm(profile: Floats, nuclear: NDArray[np.bool_], centre: int, b
     return broad and (nuclear[first] or nuclear[first - 1] or nuclear[first - 2])
 
 
-@njit(cache=True, nogil=True)
+@compiled()
 def _lower_quartiles(cell: NDArray[np.int64], values: Field, count: int) -> Floats:
     """For the labels 0 to `count`, the whole density that three quarters of the ring reach."""
     counts = np.zeros((count + 1, 256), np.int32)
@@ -167,7 +167,7 @@ def _lower_quartiles(cell: NDArray[np.int64], values: Field, count: int) -> Floa
     return quartiles
 
 
-@njit(cache=True, nogil=True)
+@compiled()
 def _borrowed(
     points: Field, cells: Labels, levels: Floats, ringed: Floats, step: float, faint_od: float
 ) -> NDArray[np.bool_]:
@@ -187,7 +187,7 @@ def _borrowed(
     return borrowed
 
 
-@njit(cache=True, nogil=True, error_model="numpy")
+@compiled(error_model="numpy")
 def _cytoplasm(
     cells: Labels, nuclei: Labels, count: int, dab: Field, unchecked: Field, depth: int
 ) -> tuple[Floats, Floats]:

@@ -7,12 +7,12 @@ in the image's pixels, with a pixel's centre at a half. A label with no pixels m
 from dataclasses import dataclass
 
 import numpy as np
-from numba import njit
 from numpy.typing import NDArray
 
 from histomark.arrays import Floats
 from histomark.cytology.finder import Labels
 from histomark.cytology.stains import Field
+from histomark.runtime.compiled import compiled
 
 
 @dataclass(frozen=True)
@@ -52,7 +52,7 @@ def measure_shapes(labels: Labels, count: int) -> Shapes:
     )
 
 
-@njit(cache=True, nogil=True)
+@compiled()
 def _sums(labels: Labels, count: int) -> Floats:
     """Moments, and how often lines in four directions enter each label."""
     sums = np.zeros((count + 1, 8))
@@ -78,7 +78,7 @@ def _sums(labels: Labels, count: int) -> Floats:
     return sums
 
 
-@njit(cache=True, nogil=True, error_model="numpy")
+@compiled(error_model="numpy")
 def label_means(labels: Labels, count: int, field: Field) -> tuple[Floats, Floats]:
     """The mean and the standard deviation of `field` in each label."""
     size, total, squares = np.zeros(count + 1), np.zeros(count + 1), np.zeros(count + 1)
@@ -94,7 +94,7 @@ def label_means(labels: Labels, count: int, field: Field) -> tuple[Floats, Float
     return mean, np.sqrt(np.abs(squares[1:] / size[1:] - mean * mean))
 
 
-@njit(cache=True, nogil=True)
+@compiled()
 def bounding_boxes(labels: Labels, count: int) -> NDArray[np.int64]:
     """Left, top, right and bottom of each label, all inclusive. An absent one has right < left."""
     boxes = np.full((count, 4), -1)
@@ -109,7 +109,7 @@ def bounding_boxes(labels: Labels, count: int) -> NDArray[np.int64]:
     return boxes
 
 
-@njit(cache=True, nogil=True)
+@compiled()
 def convex_areas(labels: Labels, boxes: NDArray[np.int64]) -> Floats:
     """The pixels whose centres lie in the convex hull of each label's pixel edges."""
     areas = np.full(len(boxes), np.nan)
@@ -136,7 +136,7 @@ def convex_areas(labels: Labels, boxes: NDArray[np.int64]) -> Floats:
     return areas
 
 
-@njit(cache=True, nogil=True)
+@compiled()
 def _upper_hull(values: Floats) -> Floats:
     """The least concave function that is nowhere below `values`, written over them."""
     corners, n = np.empty(len(values), np.int64), 0
@@ -157,7 +157,7 @@ def _upper_hull(values: Floats) -> Floats:
     return values
 
 
-@njit(cache=True, nogil=True)
+@compiled()
 def trace_outlines(labels: Labels, boxes: NDArray[np.int64], corners: int) -> Floats:
     """(n, corners, 2) points, evenly spaced round the outside of each label's longest piece."""
     outlines = np.full((len(boxes), corners, 2), np.nan)
@@ -179,7 +179,7 @@ def trace_outlines(labels: Labels, boxes: NDArray[np.int64], corners: int) -> Fl
     return outlines
 
 
-@njit(cache=True, nogil=True)
+@compiled()
 def _follow_edge(labels: Labels, x0: int, y0: int, path: Floats) -> int:
     """Walk clockwise from a pixel's left edge, and note the middle of every edge passed."""
     label = labels[y0, x0]

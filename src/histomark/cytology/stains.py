@@ -9,10 +9,10 @@ from typing import Any, Literal
 
 import cv2
 import numpy as np
-from numba import njit
 from numpy.typing import NDArray
 
 from histomark.errors import InputError
+from histomark.runtime.compiled import compiled
 from histomark.slides.masks import grown
 
 Colour = tuple[float, float, float]
@@ -131,7 +131,7 @@ def _settle_black(dab: Field, unchecked: Field, warm: Field, mpp: float) -> None
     dab[grown(black & ~brown, round(_HALO_UM / mpp))] = 0
 
 
-@njit(cache=True, nogil=True, error_model="numpy")
+@compiled(error_model="numpy")
 def _brown(unchecked: Field, smooth: Field, warm: Field) -> Field:
     none, some, most, red = WARMTH
     dab = np.empty_like(unchecked)

@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from histomark.errors import InputError
+from histomark.training.compiler import compiler_deferred
 
 REMEDY = (
     "Download ctranspath.pth by the link at https://github.com/Xiyue-Wang/TransPath, "
@@ -26,8 +27,9 @@ def ctranspath_file(weights: str | None) -> Path:
 
 def load_ctranspath(path: Path) -> nn.Module:
     """The network with the weights of the makers' file. Every weight must be there."""
-    import timm
-    from timm.models.swin_transformer import checkpoint_filter_fn
+    with compiler_deferred():
+        import timm
+        from timm.models.swin_transformer import checkpoint_filter_fn
 
     try:
         saved = torch.load(path, map_location="cpu", weights_only=True)

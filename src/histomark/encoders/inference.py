@@ -7,16 +7,20 @@ from typing import Any
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from timm.layers import Attention, GluMlp, Mlp, SwiGLU
-from timm.models.vision_transformer import Block, VisionTransformer
 from torch import Tensor, nn
 
 from histomark.encoders.backbone import Backbone, load_backbone
 from histomark.encoders.folding import fold_norms
+from histomark.encoders.int8 import QuantisedLinear
 from histomark.errors import InputError, SlideError
 from histomark.recipes.settings import EncoderSettings
 from histomark.runtime.memory import reuse_freed_blocks
+from histomark.training.compiler import compiler_deferred
 from histomark.training.devices import pick_device, pick_precision
+
+with compiler_deferred():
+    from timm.layers import Attention, GluMlp, Mlp, SwiGLU
+    from timm.models.vision_transformer import Block, VisionTransformer
 
 # Modules that are known to call their linear layers, and never to read the weights themselves.
 _TIMM_OWNERS = (Attention, GluMlp, Mlp, SwiGLU)
@@ -25,9 +29,6 @@ _TRANSFORMERS_OWNERS = ("transformers.models.dinov2", "transformers.models.vit."
 
 def quantise(backbone: Backbone, device: torch.device, precision: torch.dtype) -> None:
     """Move a transformer's linear layers to int8, in place. They give results in `precision`."""
-
-    from histomark.encoders.int8 import QuantisedLinear
-
     if device.type != "cpu" or not torch.cpu._is_avx2_supported():
         raise InputError(
             "int8 features need an Intel or AMD processor with AVX2, and --device cpu. On other "

@@ -2,9 +2,10 @@
 
 import numpy as np
 import torch
-from numba import njit
 from numpy.typing import NDArray
 from torch import Tensor, nn
+
+from histomark.runtime.compiled import compiled
 
 _ZERO, _LARGEST = 128, 127
 
@@ -36,7 +37,7 @@ class QuantisedLinear(nn.Module):
         return sums.unflatten(0, values.shape[:-1])
 
 
-@njit(cache=True, nogil=True, error_model="numpy")
+@compiled(error_model="numpy")
 def _quantise(rows: NDArray[np.float32]) -> tuple[NDArray[np.uint8], NDArray[np.float32]]:
     """Rows as (integers - 128) * scale. In torch these steps cost more than the product saves."""
     integers, scales = np.empty(rows.shape, np.uint8), np.empty((len(rows), 1), np.float32)

@@ -14,6 +14,8 @@ from histomark.encoders.ctranspath import load_ctranspath
 from histomark.encoders.table import Colours, EncoderRow, Pooling, pretraining_record
 from histomark.errors import InputError, missing_extra
 from histomark.runtime.files import read_json
+from histomark.training.compiler import compiler_deferred
+from histomark.training.weights import Undrawn
 
 # What comes after the features, or served only in training.
 _HEADS = re.compile(r"(\w+\.)?(pooler|\w*classifier|decoder|embeddings\.mask_token)\b")
@@ -49,8 +51,9 @@ def read_parts(source: Path, row: EncoderRow | None) -> Parts:
 
 
 def _from_timm(folder: Path, row: EncoderRow | None) -> Parts:
-    import timm
-    from timm.models.vgg import VGG
+    with compiler_deferred():
+        import timm
+        from timm.models.vgg import VGG
 
     record = pretraining_record(folder)
     swiglu = row.swiglu if row else record.get("swiglu", False)
@@ -61,12 +64,13 @@ def _from_timm(folder: Path, row: EncoderRow | None) -> Parts:
     def load(classes: int) -> Any:
         # timm checks that every weight is there and is used only if the head is left as it is.
         head: dict[str, Any] = {"num_classes": classes}
-        return timm.create_model(
-            f"local-dir:{folder.resolve()}",
-            pretrained=True,
-            pretrained_cfg_overlay=head,
-            **arguments | head,
-        )
+        with Undrawn():
+            return timm.create_model(
+                f"local-dir:{folder.resolve()}",
+                pretrained=True,
+                pretrained_cfg_overlay=head,
+                **arguments | head,
+            )
 
     try:
         network = load(classes)

@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass
 
+import cv2
 import numpy as np
 from numpy.typing import NDArray
 
@@ -50,10 +51,10 @@ class View:
             steps = np.zeros((height + 1, width + 1))
             for y, x, sign in ((y0, x0, 1), (y0, x1, -1), (y1, x0, -1), (y1, x1, 1)):
                 np.add.at(steps, (y, x), sign * amounts)
-            return steps.cumsum(0).cumsum(1)[:-1, :-1]
+            return np.asarray(cv2.integral(steps)[1:-1, 1:-1], np.float64)
 
         counts = total(np.ones(len(values)))
-        return np.where(counts > 0, total(values) / counts.clip(1), np.nan)
+        return np.divide(total(values), counts, out=np.full(counts.shape, np.nan), where=counts > 0)
 
 
 def view_of(slide: Slide | None, coords: NDArray[np.int64], side: float) -> View:

@@ -6,12 +6,12 @@ from dataclasses import dataclass
 import numpy as np
 import pandas as pd
 import scipy
-from numba import njit
 from numpy.typing import NDArray
 
 from histomark.arrays import Floats, Mask
 from histomark.errors import SlideError
 from histomark.ihc.settings import Scoring
+from histomark.runtime.compiled import compiled
 
 RADII_UM = (10, 25, 50, 75)
 _NEST_UM, _NEST_CELLS = 20.0, 10
@@ -42,7 +42,7 @@ def proximity(xy_um: Floats, od: Floats, radii_um: tuple[float, ...] = RADII_UM)
     return Proximity(*sums)
 
 
-@njit(cache=True, nogil=True)
+@compiled()
 def _sweep(
     x: Floats,
     y: Floats,

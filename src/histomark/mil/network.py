@@ -78,11 +78,14 @@ class Network(nn.Module):
 
     def batch(self, bags: Sequence[Bag]) -> Batch:
         """What the aggregator sees of these bags of features."""
-        batch = collate(bags, self.centre.device)
+        return self._standard(collate(bags, self.centre.device))
+
+    def _standard(self, batch: Batch) -> Batch:
         return replace(batch, features=(batch.features - self.centre).div_(self.scale))
 
-    def forward(self, bags: Sequence[Bag]) -> Tensor:
-        return self.aggregator(self.batch(bags)) - self.offset
+    def forward(self, bags: Sequence[Bag] | Batch) -> Tensor:
+        padded = bags if isinstance(bags, Batch) else collate(bags, self.centre.device)
+        return self.aggregator(self._standard(padded)) - self.offset
 
 
 @torch.no_grad()
@@ -149,8 +152,8 @@ def _score(
                 yield from map(read(slide, None).take, cover)
 
     scores = [
-        torch.stack([objective.scores(network(group)).cpu() for network in networks])
-        for group in chunks(bags())
+        torch.stack([objective.scores(network(batch)).cpu() for network in networks])
+        for batch in (collate(group, networks[0].centre.device) for group in chunks(bags()))
     ]
     return group_means(torch.cat(scores, dim=1), torch.tensor(owners))
 

@@ -37,15 +37,15 @@ def fit_linear(
     `targets` and `inner` (the folds) have a row for each patient.
     """
     unit = design.double().var(0, correction=0).sum().sqrt().clamp_min(1e-12)
-    design, folds = design.double() / unit, inner[owners]
+    design, left_out = design.double() / unit, inner[owners] == inner.unique()[:, None]
     weights = 1 / owners.bincount().double()[owners]
     ridge = Ridge(design, targets[owners].double(), objective)
     trials: list[tuple[float, float, Tensor]] = []
     for penalty in PENALTIES:
         outputs = design.new_empty(len(design), objective.outputs)
-        for fold in inner.unique():
-            slope, intercept = ridge.solve(weights * (folds != fold), penalty)
-            outputs[folds == fold] = design[folds == fold] @ slope + intercept
+        fits = ridge.solve(weights * ~left_out, penalty)
+        for rows, slope, intercept in zip(left_out, *fits, strict=True):
+            outputs[rows] = design[rows] @ slope + intercept
         scores = group_means(objective.scores(outputs), owners).float()
         loss = objective.mean_loss(scores, targets)
         trials.append((loss, penalty, scores))
@@ -53,7 +53,7 @@ def fit_linear(
         # Under the strongest penalties all fits are near the mean, and their order is noise.
         if penalty < 1 and all(trial is not best for trial in trials[-PATIENCE:]):
             break
-    slope, intercept = ridge.solve(weights, best[1])
+    (slope,), (intercept,) = ridge.solve(weights[None], best[1])
     return LinearFit((slope / unit).float(), intercept.float(), best[2])
 
 
@@ -75,20 +75,28 @@ class Ridge:
         self.rotated, self.targets, self.objective = centred @ self.axes, targets, objective
 
     def solve(self, weights: Tensor, penalty: float) -> tuple[Tensor, Tensor]:
-        """The slopes (D, outputs) and intercepts. Rows of weight 0 take no part."""
-        used = weights > 0
-        rotated, targets, weights = self.rotated[used], self.targets[used], weights[used]
-        step = (self.squares / 3 + penalty).rsqrt()[:, None]
-        intercept_step = (weights.sum() / 3).rsqrt()
+        """The slopes (fits, D, outputs) and intercepts for each row of `weights` (fits, rows).
+
+        Rows of weight 0 take no part. The fits share one search, since a step costs little more
+        for several than for one.
+        """
+        used, objective = weights > 0, self.objective
+        targets, kept = self.targets[used.nonzero()[:, 1]], weights[used]
+        sizes = used.sum(1).tolist() if objective.ranks_only else [len(kept)]
+        places = used.flatten().nonzero()[:, 0]
+        step = (self.squares / 3 + penalty).rsqrt()
+        intercept_step = (weights.sum(1) / 3).rsqrt()[:, None, None]
 
         def loss(free: Tensor) -> Tensor:
-            slope = free[1:] * step
-            outputs = rotated @ slope + free[0] * intercept_step
-            return self.objective.loss(outputs, targets, weights) + penalty / 2 * (slope**2).sum()
+            slope = free[..., 1:] * step
+            outputs = slope @ self.rotated.T + free[..., :1] * intercept_step
+            outputs = outputs.mT.flatten(0, 1).index_select(0, places)
+            parts = (each.split(sizes) for each in (outputs, targets, kept))
+            return sum(map(objective.loss, *parts), penalty / 2 * (slope**2).sum())
 
-        free = minimise(loss, rotated.new_zeros(len(step) + 1, self.objective.outputs))
-        slope = self.axes @ (free[1:] * step)
-        return slope, free[0] * intercept_step - self.mean @ slope
+        free = minimise(loss, kept.new_zeros(len(weights), objective.outputs, len(step) + 1))
+        slope = (free[..., 1:] * step) @ self.axes.T
+        return slope.mT, (free[..., :1] * intercept_step)[..., 0] - slope @ self.mean
 
 
 # SciPy's and torch's threads would take turns at tiny steps, each spinning while the other works.

@@ -4,15 +4,15 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import numba
 import numpy as np
+import scipy
 import torch
 from numpy.typing import NDArray
-from scipy.spatial import KDTree
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from histomark.arrays import Floats
+from histomark.runtime.compiled import compiled
 
 NONE = -1
 FARTHEST = 1e18
@@ -50,13 +50,13 @@ def growing_radii(positions: NDArray[np.floating], rings: int, per_ring: int) ->
     if nearest < 1:
         return [FARTHEST] * rings
     some = positions[:: -(-len(positions) // MEASURED_TILES)]
-    reach = np.median(KDTree(positions).query(some, [nearest + 1])[0])
+    reach = np.median(scipy.spatial.KDTree(positions).query(some, [nearest + 1])[0])
     areas = np.geomspace(1, len(positions) / nearest, rings)[:-1]
     # A little wider, so that rounding does not decide on the neighbours of a regular grid.
     return [*(1.01 * reach * np.sqrt(areas)), FARTHEST]
 
 
-@numba.njit(cache=True, nogil=True)
+@compiled()
 def _draw(
     x: Floats, y: Floats, edges: Floats, keys: NDArray[np.int32], rng: np.random.Generator
 ) -> None:
@@ -110,14 +110,14 @@ def _draw(
                     missing -= 1
 
 
-@numba.njit(cache=True)
+@compiled()
 def _rank(values: Floats, index: int) -> int:
     """The place of a value in a stable sort."""
     just_below = np.nextafter(values[index], np.float32(-np.inf))
     return _count_up_to(values[:index], values[index]) + _count_up_to(values[index:], just_below)
 
 
-@numba.njit(cache=True)
+@compiled()
 def _count_up_to(values: Floats, limit: np.float32) -> int:
     count = np.int32(0)  # 32 bits throughout, which doubles what one instruction compares
     for index in range(len(values)):
@@ -209,7 +209,7 @@ class _Compiled(torch.autograd.Function):
         return gradient, None, None, None
 
 
-_kernel = numba.njit(cache=True, nogil=True, fastmath={"reassoc", "contract", "nsz"})
+_kernel = compiled(fastmath={"reassoc", "contract", "nsz"})
 
 
 @_kernel

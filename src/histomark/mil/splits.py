@@ -15,7 +15,7 @@ from histomark.cohorts.splits import read_folds
 from histomark.cohorts.values import meaning
 from histomark.errors import InputError, some
 from histomark.mil.targets import Target, Truth
-from histomark.stats.folds import assign_folds, check_folds
+from histomark.stats.folds import assign_folds, check_folds, deal_folds
 
 NO_FOLD = -1
 
@@ -53,8 +53,6 @@ class Splits:
 
     def _inner(self, patients: Ints, seed: int) -> NDArray[np.int64]:
         """By site where sites are held out and can fill every fold with every stratum."""
-        from sklearn.model_selection import StratifiedKFold
-
         strata = self.strata[patients]
         kinds, sizes = np.unique(strata, return_counts=True)
         count = min(self.inner_folds, sizes.min())
@@ -63,11 +61,7 @@ class Splits:
                 inner = assign_folds(strata, count, seed, self.sites[patients])
                 if len(set(zip(inner, strata, strict=True))) == count * len(kinds):
                     return inner
-        inner = np.empty(len(patients), dtype=np.int64)
-        splitter = StratifiedKFold(count, shuffle=True, random_state=seed)
-        for fold, (_, left_out) in enumerate(splitter.split(strata, strata)):
-            inner[left_out] = fold
-        return inner
+        return deal_folds(strata, count, seed)
 
 
 @dataclass(frozen=True)

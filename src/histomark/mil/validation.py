@@ -52,9 +52,10 @@ def apply_model(
     chosen = cohort.patients.index.isin(patients)
     slides = np.flatnonzero(cohort.slides["patient"].isin(patients))
     sampler = make_sampler(opened.bags, model.recipe.bags)
-    by_slide = score_slides(
-        model.networks, objective, sampler, track(slides.tolist(), "Predicting")
-    )
+    # Slides of like size go together, which leaves little padding.
+    order = np.argsort(np.take(opened.bags.sizes, slides), kind="stable")
+    sized = track(slides[order].tolist(), "Predicting")
+    by_slide = score_slides(model.networks, objective, sampler, sized)[:, order.argsort()]
     inputs = clinical_values(cohort, model.inputs, model.folds[0].clinical)[chosen]
     scores = torch.full((len(chosen), objective.outputs), torch.nan)
     scores[chosen] = model.combine(group_means(by_slide, opened.patient_of[slides]), inputs)
@@ -101,8 +102,8 @@ def _doubts(model: Model, opened: Opened, slides: np.ndarray, inputs: pd.DataFra
     familiar = model.familiarity
     distances = familiar.cloud.distances(opened.mean_features(model.networks[0], slides).numpy())
     rows = []
-    for slide, distance in zip(slides, distances, strict=True):
-        patient, name = opened.cohort.slides.iloc[slide][["patient", "slide"]]
+    names = opened.cohort.slides[["patient", "slide"]].to_numpy()[slides]
+    for slide, (patient, name), distance in zip(slides, names, distances, strict=True):
         if (tiles := opened.bags.sizes[slide]) < familiar.min_tiles:
             reason = f"too few tiles: {name} has {tiles}, and a call needs {familiar.min_tiles}"
             rows.append((patient, reason))

@@ -39,7 +39,7 @@ class FindsCells(g.Writes, g.OnCluster, Arrays, g.InRegions, g.OnDevice, g.OwnCe
 
 
 class Cells(
-    FindsCells, words="cells", preloads=".commands.cell_task .segmenters.cell_network.network"
+    FindsCells, words="cells", preloads=".commands.cell_task .segmenters.cell_network.network numba"
 ):
     """Find, class and measure every cell.
 
@@ -57,7 +57,9 @@ class Cells(
     stain: str = required("H&E, or haematoxylin with DAB.", choices=g.STAINS)
 
 
-class Score(FindsCells, words="score", preloads=".commands.cells .segmenters.cell_network.network"):
+class Score(
+    FindsCells, words="score", preloads=".commands.cells .segmenters.cell_network.network numba"
+):
     """Score a marker cell by cell, with the guideline's category and continuous readouts.
 
     Writes:

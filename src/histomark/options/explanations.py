@@ -21,7 +21,7 @@ class Explains(g.Writes, g.OnCluster, g.Encodes, g.PatientsWithSlides, g.LoadsMo
     features: Files = option(None, "These slides' stored feature files.", "Slides", metavar="DIR")
 
 
-class Explain(Explains, words="explain", preloads=".commands.explain timm"):
+class Explain(Explains, words="explain", preloads=".commands.explain .encoders.inference"):
     """Map the evidence for and against a prediction, and test that the prediction rests on it.
 
     A training patient is explained by the model of the fold that held them out.
@@ -52,7 +52,7 @@ class Morphology(
     g.OwnCells,
     g.Seeded,
     words="morphology",
-    preloads=".commands.morphology .segmenters.cell_network.network",
+    preloads=".commands.morphology .segmenters.cell_network.network numba",
 ):
     """Compare texture, cell shape and lymphocytes in the tiles that a model relies on.
 

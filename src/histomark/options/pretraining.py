@@ -74,7 +74,7 @@ class AttentionMaps(
     g.LocalWeights,
     g.OnDevice,
     words="attention",
-    preloads=".commands.attention_maps timm",
+    preloads=".commands.attention_maps .encoders.inference",
 ):
     """Show where each head of an encoder looks in a few tiles.
 

@@ -21,7 +21,7 @@ class SegmenterPropose(
     g.PixelSize,
     g.OnDevice,
     words="segmenter propose",
-    preloads=".commands.segmenter_propose .segmenters.cell_network.network",
+    preloads=".commands.segmenter_propose .segmenters.cell_network.network numba",
 ):
     """Turn clicked cell centres into outlines to correct in QuPath.
 
@@ -139,7 +139,7 @@ class TumourMap(
     g.PixelSize,
     g.OnDevice,
     words="segmenter map",
-    preloads=".commands.tumour_map timm",
+    preloads=".commands.tumour_map .encoders.inference",
 ):
     """Draw each slide's tumour, as a picture and as outlines for QuPath.
 

@@ -9,7 +9,7 @@ from pydantic import ConfigDict
 
 from histomark.ihc.agreement import Pair
 from histomark.ihc.readings import Readings
-from histomark.reports.page import GREY, interval, save_figure, styled, write_page
+from histomark.reports.page import GREY, figures_together, interval, save_figure, styled, write_page
 from histomark.reports.scoring import ScoredSlide
 from histomark.runtime.records import Record
 
@@ -109,6 +109,7 @@ class AgreementMetrics(Record):
         )
 
 
+@figures_together
 def write_report(
     out: Path,
     metrics: AgreementMetrics,

@@ -10,7 +10,7 @@ import pandas as pd
 from histomark.reports import biomarker_figures as draw
 from histomark.reports import trial_manuscript
 from histomark.reports.manuscript import forest_figure
-from histomark.reports.page import write_page
+from histomark.reports.page import figures_together, write_page
 from histomark.reports.survival import kaplan_meier_figure
 from histomark.stats.intervals import Estimate
 from histomark.trials.discovery import Search
@@ -28,6 +28,7 @@ OVERLAPPING_RULES = 3
 Figures = dict[str, str]
 
 
+@figures_together
 def write_discovery_report(
     out: Path, search: Search, found: Discovery, grouping: Grouping | None
 ) -> None:
@@ -64,6 +65,7 @@ def write_discovery_report(
     )
 
 
+@figures_together
 def write_test_report(out: Path, validation: Validation, findings: Findings) -> None:
     """Write `report.html` for a locked rule's test."""
     grouping = validation.grouping

@@ -14,6 +14,7 @@ from histomark.reports.page import (
     COLOURS,
     COLUMN_IN,
     GREY,
+    figures_together,
     interval,
     save_figure,
     styled,
@@ -22,6 +23,7 @@ from histomark.reports.page import (
 )
 from histomark.runtime.files import read_csv
 from histomark.runtime.records import Record
+from histomark.stats.metrics import precision_recall_points, roc_points
 
 LEVEL = 0.05
 METRIC_NAMES = {
@@ -116,6 +118,7 @@ def verdicts(summary: ComparisonSummary, differences: pd.DataFrame) -> list[str]
     return lines
 
 
+@figures_together
 def write_report(out: Path) -> None:
     """Write `out/report.html` and its figures."""
     summary = ComparisonSummary.load(out / "summary.json")
@@ -177,8 +180,6 @@ def _short(name: str) -> str:
 
 @styled
 def _curves(out: Path, scores: pd.DataFrame, name: str) -> str:
-    from sklearn.metrics import precision_recall_curve, roc_curve
-
     names = list(scores["run"].unique())
     figure = Figure(figsize=(COLUMN_IN, 3.2 + 0.18 * math.ceil(len(names) / 2)))
     axes = figure.subplots()
@@ -187,10 +188,9 @@ def _curves(out: Path, scores: pd.DataFrame, name: str) -> str:
     axes.plot([0, 1], chance, color=GREY, linestyle=":", linewidth=1)
     lines, points = [], []
     for k, (run, rows) in enumerate(scores.groupby("run", sort=False)):
-        if is_roc:
-            x, y, _ = roc_curve(rows["truth"], rows["probability"])
-        else:
-            y, x, _ = precision_recall_curve(rows["truth"], rows["probability"])
+        x, y = (roc_points if is_roc else precision_recall_points)(
+            rows["truth"], rows["probability"]
+        )
         lines += axes.plot(x, y, drawstyle="default" if is_roc else "steps-post", **_line(k))
         columns = ("false_positive_rate", "sensitivity") if is_roc else ("recall", "precision")
         points.append(pd.DataFrame({"run": run, columns[0]: x, columns[1]: y}))

@@ -10,6 +10,7 @@ from matplotlib.lines import Line2D
 from histomark.arrays import Floats
 from histomark.reports.page import COLOURS, GREY, PAGE_IN, save_figure, styled, wrapped
 from histomark.stats.intervals import wilson
+from histomark.stats.metrics import precision_recall_points, roc_points
 from histomark.stats.performance import CALIBRATION_BINS, net_benefit
 
 UNIT = (-0.02, 1.02)
@@ -18,15 +19,13 @@ UNIT = (-0.02, 1.02)
 @styled
 def roc_figure(out: Path, curves: dict[str, tuple[Floats, Floats]], name: str = "roc") -> str:
     """One ROC curve for each labelled (truth, score)."""
-    from sklearn.metrics import roc_curve
-
     figure = Figure()
     axes = figure.subplots()
     axes.plot([0, 1], [0, 1], color=GREY, linestyle=":", linewidth=1)
     points = []
     lines: list[Line2D] = []
     for label, (truth, score) in curves.items():
-        x, y, _ = roc_curve(truth, score)
+        x, y = roc_points(truth, score)
         lines += axes.plot(x, y, linestyle="-" if len(lines) < len(COLOURS) else "--")
         points.append(pd.DataFrame({"curve": label, "false_positive_rate": x, "sensitivity": y}))
     axes.set(xlabel="1 − specificity", ylabel="Sensitivity", xlim=UNIT, ylim=UNIT)
@@ -40,9 +39,7 @@ def roc_figure(out: Path, curves: dict[str, tuple[Floats, Floats]], name: str = 
 @styled
 def precision_recall_figure(out: Path, truth: Floats, score: Floats) -> str:
     """The precision-recall curve, over the share of positives."""
-    from sklearn.metrics import precision_recall_curve
-
-    precision, recall, _ = precision_recall_curve(truth, score)
+    recall, precision = precision_recall_points(truth, score)
     figure = Figure()
     axes = figure.subplots()
     axes.axhline(truth.mean(), color=GREY, linestyle=":", linewidth=1)

@@ -7,12 +7,12 @@ from typing import Any
 import cv2
 import numpy as np
 import pandas as pd
-import scipy
 from matplotlib import colormaps
 from matplotlib.axes import Axes
 from matplotlib.colors import to_hex
 from matplotlib.figure import Figure
 from numpy.typing import NDArray
+from scipy.special import stdtrit
 
 from histomark.arrays import Pixels
 from histomark.explanations.evidence import HEADLINE_PERCENT, MIN_SLIDES
@@ -205,7 +205,7 @@ def mean_changes(changes: pd.DataFrame) -> pd.DataFrame:
     rows = []
     for percent, part in changes.groupby("percent"):
         patients = part.groupby("patient")[[*REMOVED, "random_size"]].mean()
-        reach = scipy.stats.t.ppf(0.975, len(patients) - 1) * patients.sem()
+        reach = stdtrit(len(patients) - 1, 0.975) * patients.sem()
         rows += [
             (percent, name, len(patients), mean, mean - reach[name], mean + reach[name])
             for name, mean in patients.mean().items()

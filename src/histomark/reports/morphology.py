@@ -30,7 +30,14 @@ from histomark.explanations.comparison import (
 )
 from histomark.explanations.tile_choice import TileChoice
 from histomark.reports import morphology as figures
-from histomark.reports.page import COLOURS, image_source, save_figure, styled, write_page
+from histomark.reports.page import (
+    COLOURS,
+    figures_together,
+    image_source,
+    save_figure,
+    styled,
+    write_page,
+)
 from histomark.stats.group_tests import FALSE_DISCOVERY_RATE, FEWEST_IN_GROUP
 
 PREVIEW_PX = 384
@@ -207,6 +214,7 @@ def _differ(count: int, of: str = "") -> str:
     return f"{count}{of} differ{'s' * int(count == 1)}"
 
 
+@figures_together
 def write_report(
     out: Path,
     study: Study,

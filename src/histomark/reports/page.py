@@ -5,8 +5,11 @@ import io
 import math
 import textwrap
 import threading
+import uuid
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass
 from importlib.metadata import version
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -17,8 +20,10 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from histomark.reports.fonts import quick_font
+from histomark.runtime.cores import available_cores
 from histomark.runtime.files import write_bytes, write_csv, write_text
 from histomark.runtime.records import Record
+from histomark.runtime.workers.forks import on_forks
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -61,23 +66,71 @@ styled = _style()
 """Decorates each function that draws a figure."""
 
 
+@dataclass(frozen=True)
+class _Unsaved:
+    figure: "Figure"
+    stem: Path
+    pdf: bool
+
+    def render(self) -> dict[str, bytes]:
+        """The content of each kind of file."""
+        import matplotlib as mpl
+
+        svg, pdf = io.BytesIO(), io.BytesIO()
+        self.figure.savefig(svg, format="svg", metadata={"Date": None, "Creator": None})
+        if not self.pdf:
+            return {"svg": svg.getvalue()}
+        font = quick_font(svg.getvalue().decode())
+        with mpl.rc_context(font | {"figure.constrained_layout.use": False}):
+            self.figure.set_layout_engine(None)  # it is laid out, which takes most of the time
+            self.figure.savefig(pdf, format="pdf", metadata={"CreationDate": None})
+        return {"svg": svg.getvalue(), "pdf": pdf.getvalue()}
+
+
+_waiting: ContextVar[dict[str, _Unsaved] | None] = ContextVar("figures", default=None)
+
+
+@contextmanager
+def _together() -> Iterator[None]:
+    waiting: dict[str, _Unsaved] = {}
+    token = _waiting.set(waiting)
+    try:
+        yield
+        _save(waiting)
+    finally:
+        _waiting.reset(token)
+
+
+figures_together = _together()
+"""Decorates a function that draws several figures and then writes their page, to use every core.
+
+Inside it, `save_figure` gives a token, for which the next `write_page` puts the image source.
+"""
+
+
 def save_figure(figure: "Figure", out: Path, name: str, numbers: Any, *, pdf: bool = True) -> str:
     """Save `out/figures/<name>` as SVG and PDF, and `numbers` as CSV. Returns an image source."""
-    import matplotlib as mpl
-
-    svg, printed = io.StringIO(), io.BytesIO()
-    with _style():
-        figure.savefig(svg, format="svg", metadata={"Date": None, "Creator": None})
-        if pdf:
-            with mpl.rc_context(
-                quick_font(svg.getvalue()) | {"figure.constrained_layout.use": False}
-            ):
-                figure.set_layout_engine(None)  # it is laid out, which takes most of the time
-                figure.savefig(printed, format="pdf", metadata={"CreationDate": None})
-            write_bytes(out / "figures" / f"{name}.pdf", printed.getvalue())
-    write_text(out / "figures" / f"{name}.svg", svg.getvalue())
     write_csv(out / "figures" / f"{name}.csv", numbers)
-    return _data_uri("image/svg+xml", svg.getvalue().encode())
+    token, unsaved = uuid.uuid4().hex, _Unsaved(figure, out / "figures" / name, pdf)
+    if (waiting := _waiting.get()) is None:
+        return _save({token: unsaved})[token]
+    waiting[token] = unsaved
+    return token
+
+
+def _save(figures: dict[str, _Unsaved]) -> dict[str, str]:
+    """Save the figures and take them off the list. Gives each token's image source."""
+    if not figures:
+        return {}
+    with _style():
+        rendered = list(on_forks([each.render for each in figures.values()], available_cores()))
+    sources = {}
+    for (token, unsaved), files in zip(figures.items(), rendered, strict=True):
+        for kind, content in files.items():
+            write_bytes(Path(f"{unsaved.stem}.{kind}"), content)
+        sources[token] = _data_uri("image/svg+xml", files["svg"])
+    figures.clear()
+    return sources
 
 
 def wrapped(text: str, width: int, lines: int = 3) -> str:
@@ -100,6 +153,8 @@ def image_source(pixels: NDArray[np.uint8]) -> str:
 def write_page(path: Path, template: str, **content: Any) -> None:
     """Fill a template from `reports/templates` and write it."""
     page = _templates.get_template(template).render(version=version("histomark"), **content)
+    for token, source in _save(_waiting.get() or {}).items():
+        page = page.replace(token, source)
     write_text(path, page)
 
 

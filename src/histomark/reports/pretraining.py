@@ -10,7 +10,7 @@ from matplotlib.ticker import MaxNLocator
 
 from histomark.encoders.dino import collapse
 from histomark.encoders.dino.settings import DinoSettings
-from histomark.reports.page import GREY, save_figure, styled, write_page
+from histomark.reports.page import GREY, figures_together, save_figure, styled, write_page
 from histomark.runtime.files import write_csv
 
 MIN_GAIN = 0.1
@@ -23,6 +23,7 @@ def learned_little(history: pd.DataFrame, settings: DinoSettings) -> bool:
     return last > min(first, math.log(settings.prototypes)) - MIN_GAIN
 
 
+@figures_together
 def write_report(
     out: Path, history: pd.DataFrame, status: pd.DataFrame, settings: DinoSettings, **facts: Any
 ) -> None:

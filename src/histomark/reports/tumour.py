@@ -10,9 +10,10 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from histomark.reports.curves import UNIT
-from histomark.reports.page import COLOURS, GREY, save_figure, styled, write_page
+from histomark.reports.page import COLOURS, GREY, figures_together, save_figure, styled, write_page
 from histomark.runtime.files import atomic_path
 from histomark.slides.reader import Slide
+from histomark.stats.metrics import roc_points
 
 MAP_PX = 1600
 TUMOUR_RGB = (255, 214, 0)  # yellow, which neither stain resembles
@@ -35,6 +36,7 @@ def write_map(path: Path, slide: Slide, tumour: NDArray[np.int64], side: float) 
         Image.fromarray(pixels).save(partial, "jpeg", quality=88)
 
 
+@figures_together
 def write_agreement(
     out: Path,
     truth: NDArray[np.bool_],
@@ -58,9 +60,8 @@ def _roc(
     out: Path, truth: NDArray[np.bool_], probability: NDArray[np.float64], metrics: dict[str, Any]
 ) -> str:
     from matplotlib.figure import Figure
-    from sklearn.metrics import roc_curve
 
-    x, y, _ = roc_curve(truth, probability)
+    x, y = roc_points(truth, probability)
     shown = np.unique(np.linspace(0, len(x) - 1, 1000).round().astype(int))
     rows = [("curve", *point) for point in zip(x[shown], y[shown], strict=True)]
     figure = Figure()

@@ -17,7 +17,7 @@ from histomark.reports.methods import (
     recipe_text,
     write_model_card,
 )
-from histomark.reports.page import interval, number, write_page
+from histomark.reports.page import figures_together, interval, number, write_page
 from histomark.reports.saved import HEADLINE_NAMES, Metrics, Saved
 from histomark.reports.survival import kaplan_meier_figure
 from histomark.runtime.files import read_csv
@@ -178,6 +178,7 @@ METRIC_NAMES = HEADLINE_NAMES | {
 Figures = list[tuple[str, str]]
 
 
+@figures_together
 def write_report(run: Saved) -> None:
     """Write `report.html`, its figures, the methods, and for a trained model its card."""
     summary, out = run.summary, run.out

@@ -16,13 +16,15 @@ from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import pandas as pd
 import psutil
 
 from histomark.errors import DiskFull, FileInUse, HistomarkError
 from histomark.runtime.fingerprints import fingerprint
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 # Whether a process on another machine lives cannot be asked, so its files get this long.
 FOREIGN_LIFE_S = 24 * 3600
@@ -171,7 +173,7 @@ def _read_bytes(path: Path) -> bytes:
     return path.read_bytes()
 
 
-def write_csv(path: Path, table: pd.DataFrame) -> None:
+def write_csv(path: Path, table: "pd.DataFrame") -> None:
     """Write a table whose text cells stay text in a spreadsheet."""
     safe = table.rename(columns=_guard)
     for column in safe.select_dtypes(exclude=["number", "bool"]):
@@ -182,8 +184,10 @@ def write_csv(path: Path, table: pd.DataFrame) -> None:
     write_text(path, text)
 
 
-def read_csv(path: Path, numbers: Iterable[str] = ()) -> pd.DataFrame:
+def read_csv(path: Path, numbers: Iterable[str] = ()) -> "pd.DataFrame":
     """Read a table that `write_csv` wrote: text as it was, and the columns `numbers` as floats."""
+    import pandas as pd
+
     table = pd.read_csv(path, dtype=str, keep_default_na=False).map(unguard).rename(columns=unguard)
     for column in set(numbers) & set(table):
         table[column] = table[column].replace("", "nan").astype(float)

@@ -26,8 +26,9 @@ from histomark.segmenters.folder import DESCRIPTION, WEIGHTS, SegmenterRecord, s
 from histomark.segmenters.staining import check_same_stain
 from histomark.slides.reader import Slide
 from histomark.slides.tile_reader import read_tiles
+from histomark.training.compiler import compiler_deferred
 from histomark.training.devices import pick_device
-from histomark.training.weights import write_weights
+from histomark.training.weights import Undrawn, write_weights
 
 THRESHOLD = 0.5
 
@@ -46,17 +47,23 @@ class TumourInfo(SegmenterRecord):
 
 
 class TumourNetwork(nn.Module):
-    """Maps uint8 RGB tiles (n, height, width, 3) to the log-odds of tumour (n,)."""
+    """Maps uint8 RGB tiles (n, height, width, 3) to the log-odds of tumour (n,).
+
+    The caller loads the weights of its `body`.
+    """
 
     mean: Tensor
     deviation: Tensor
 
     def __init__(self, info: TumourInfo) -> None:
-        import timm
+        with compiler_deferred():
+            import timm
 
         super().__init__()
-        body: Any = timm.create_model(info.architecture, num_classes=0)
-        self.body, self.head = body, nn.Linear(body.num_features, 1)
+        with Undrawn():
+            body: Any = timm.create_model(info.architecture, num_classes=0)
+        self.body = body.to(memory_format=torch.channels_last)
+        self.head = nn.Linear(body.num_features, 1)
         for buffer, values in zip(("mean", "deviation"), info.colours, strict=True):
             self.register_buffer(buffer, 255 * torch.tensor(values), persistent=False)
 

@@ -51,6 +51,7 @@ from histomark.slides.sources import SlideSource
 from histomark.slides.tile_reader import read_tiles
 from histomark.slides.tissue import Tissue
 from histomark.stats.intervals import Estimate, bootstrap
+from histomark.stats.metrics import auroc
 from histomark.training.loop import Epoch, Step, fit
 
 
@@ -271,8 +272,6 @@ _SCORE_BINS = 1000
 
 def tile_auroc(truth: Mask, probability: Floats, patient: Ints) -> Estimate:
     """The AUROC of all tiles. `patient` numbers each tile's patient."""
-    from sklearn.metrics import roc_auc_score
-
     edges = np.quantile(probability, np.linspace(0, 1, _SCORE_BINS))
     counts = _counts(truth, np.searchsorted(edges, probability), _SCORE_BINS + 1, patient)
 
@@ -282,7 +281,7 @@ def tile_auroc(truth: Mask, probability: Floats, patient: Ints) -> Estimate:
         return right / (others.sum(axis=1) * tumour.sum(axis=1))
 
     binned = _estimate(area, counts)
-    exact = float(roc_auc_score(truth, probability))
+    exact = auroc(truth, probability).value
     return Estimate(exact, np.minimum(binned.low, exact), np.maximum(binned.high, exact))
 
 

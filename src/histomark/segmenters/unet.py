@@ -26,6 +26,7 @@ from histomark.segmenters.folder import (
     SegmenterRecord,
     segmenter_folder,
 )
+from histomark.training.compiler import compiler_deferred
 from histomark.training.weights import write_weights
 
 CHANNELS = {
@@ -105,7 +106,8 @@ class Unet(nn.Module):
     """RGB bytes (n, height, width, 3) in, one map of logits for each of the task's channels out."""
 
     def __init__(self, task: str, settings: UnetSettings) -> None:
-        import segmentation_models_pytorch as smp
+        with compiler_deferred():
+            import segmentation_models_pytorch as smp
 
         super().__init__()
         self.channels, self.stride_px = CHANNELS[task], settings.stride_px

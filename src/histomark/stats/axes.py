@@ -21,9 +21,13 @@ def shared_axes(centred: Floats, patients: Ints, count: int) -> tuple[Floats, Fl
     out: it points at that patient. `patients` numbers the patient of each row.
     """
     owners = np.unique(patients, return_inverse=True)[1]
-    loadings, lengths, axes = np.linalg.svd(centred, full_matrices=False)
-    shares = np.zeros((owners.max() + 1, len(lengths)))
-    np.add.at(shares, owners, loadings**2)
-    shared = (shares.max(0) <= LARGEST_SHARE) & (lengths > 1e-6 * lengths[0])
-    kept = np.flatnonzero(shared[:count])
-    return axes[kept], lengths[kept] ** 2 / len(centred)
+    rows, wide = centred.astype(np.float64), centred.shape[1] > len(centred)
+    # The smaller of the two products has the same axes, at a fraction of the cost of an SVD.
+    squares, vectors = np.linalg.eigh(rows @ rows.T if wide else rows.T @ rows)
+    strongest = np.flatnonzero(squares > 1e-12 * squares[-1])[::-1][:count]
+    squares, vectors = squares[strongest], vectors[:, strongest]
+    axes = rows.T @ vectors / np.sqrt(squares) if wide else vectors
+    shares = np.zeros((owners.max() + 1, len(squares)))
+    np.add.at(shares, owners, (rows @ axes) ** 2 / squares)
+    shared, kind = shares.max(0) <= LARGEST_SHARE, centred.dtype
+    return axes.T[shared].astype(kind, "C"), (squares[shared] / len(rows)).astype(kind)

@@ -6,6 +6,7 @@ import numpy as np
 
 from histomark.arrays import Floats, Ints
 from histomark.stats.axes import axis_count, shared_axes
+from histomark.stats.folds import pack_groups
 
 FOLDS = 10
 FAMILIAR_SHARE = 0.98
@@ -45,11 +46,10 @@ def fit_familiarity(means: Floats, tiles: Ints, patients: Ints, groups: Ints) ->
 
     With sites as `groups`, the limit allows for the difference that a new site ordinarily makes.
     """
-    from sklearn.model_selection import GroupKFold
-
     held_out, count = np.empty(len(means)), min(axis_count(patients), means.shape[1] // 2)
-    for kept, left in GroupKFold(min(FOLDS, len(set(groups)))).split(means, groups=groups):
-        held_out[left] = _fit_cloud(means[kept], patients[kept], count).distances(means[left])
+    folds = pack_groups(groups, FOLDS)
+    for left in folds == np.unique(folds)[:, None]:
+        held_out[left] = _fit_cloud(means[~left], patients[~left], count).distances(means[left])
     limit = np.quantile(held_out, FAMILIAR_SHARE, method="higher")
     few = min(np.quantile(tiles, FEW_TILES_QUANTILE), FEW_TILES_OF_MEDIAN * np.median(tiles))
     return Familiarity(_fit_cloud(means, patients, count), float(limit), int(np.ceil(few)))

@@ -43,6 +43,27 @@ def assign_folds(
     return assignment
 
 
+def deal_folds(strata: ArrayLike, folds: int, seed: int) -> Ints:
+    """The folds of scikit-learn's shuffled `StratifiedKFold`, which takes 0.6 s to import."""
+    _, firsts, members = np.unique(strata, return_index=True, return_inverse=True)
+    rng, assignment, dealt = np.random.RandomState(seed), np.empty(len(members), np.int64), 0
+    for level in firsts.argsort():
+        rows = np.flatnonzero(members == level)
+        assignment[rows] = rng.permutation(np.sort((dealt + np.arange(len(rows))) % folds))
+        dealt += len(rows)
+    return assignment
+
+
+def pack_groups(groups: ArrayLike, folds: int) -> Ints:
+    """Give each row a fold. From the largest, each whole group joins the emptiest fold."""
+    _, members, sizes = np.unique(groups, return_inverse=True, return_counts=True)
+    filled, assignment = np.zeros(folds, np.int64), np.empty(len(sizes), np.int64)
+    for group in sizes.argsort(kind="stable")[::-1]:
+        assignment[group] = filled.argmin()
+        filled[assignment[group]] += sizes[group]
+    return assignment[members]
+
+
 def check_folds(
     strata: ArrayLike, assignment: ArrayLike, *, need_test: bool = True, names: Sequence[str] = ()
 ) -> None:

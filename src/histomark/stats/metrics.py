@@ -89,6 +89,30 @@ def auprc(truth: ArrayLike, score: ArrayLike) -> Estimate:
     return Estimate(total / count, low.low, high.high)
 
 
+def roc_points(truth: ArrayLike, score: ArrayLike) -> tuple[Floats, Floats]:
+    """Give the ROC curve's false positive rates and sensitivities, less points on an even run."""
+    counts = _called(truth, score)
+    bends = np.ones(counts.shape[1], dtype=bool)
+    bends[1:-1] = np.diff(counts, 2).any(axis=0)
+    with np.errstate(invalid="ignore"):
+        wrong, right = np.pad(counts[:, bends], ((0, 0), (1, 0))) / counts[:, -1:]
+    return wrong, right
+
+
+def precision_recall_points(truth: ArrayLike, score: ArrayLike) -> tuple[Floats, Floats]:
+    """Give the recall and the precision at each threshold, from the lowest."""
+    wrong, right = _called(truth, score)[:, ::-1]
+    recall = right / right[0] if right[0] else np.ones(len(right))
+    return np.append(recall, 0.0), np.append(right / (right + wrong), 1.0)
+
+
+def _called(truth: ArrayLike, score: ArrayLike) -> Floats:
+    """The negatives and the positives (2, scores) at or above each score, from the highest."""
+    positive, scores = _checked(truth, score)
+    places = np.unique(-scores, return_inverse=True)[1]
+    return np.cumsum([np.bincount(places, side) for side in (~positive, positive)], axis=1)
+
+
 def delong_difference(truth: ArrayLike, a: ArrayLike, b: ArrayLike) -> tuple[Estimate, float]:
     """Give AUROC(a) - AUROC(b) on the same patients, and DeLong's two-sided p-value.
 

@@ -7,10 +7,10 @@ import cv2
 import numpy as np
 import pandas as pd
 import scipy
-from numba import njit
 from numpy.typing import NDArray
 
 from histomark.cytology.stains import DAB, HAEMATOXYLIN, Colour, Field
+from histomark.runtime.compiled import compiled
 from histomark.runtime.progress import track
 from histomark.synthetic.pyramid import write_slide
 
@@ -138,7 +138,7 @@ def _sites(
     return sites[kept], tumour[kept]
 
 
-@njit(cache=True)
+@compiled()
 def _paint(
     plan: NDArray[np.float64],
     neighbours: NDArray[np.int64],

@@ -16,6 +16,7 @@ from histomark.errors import InputError
 from histomark.garbage import collect_young
 from histomark.recipes.settings import OptimiserSettings
 from histomark.runtime.files import atomic_path
+from histomark.training.optimiser import Optimiser
 
 MAX_GRADIENT_NORM = 5.0
 
@@ -25,7 +26,7 @@ Step = Iterable[Tensor]
 Groups = Sequence[tuple[Iterable[nn.Parameter], float]]
 """Parameters with a factor on their learning rate. Those in no group have the factor 1."""
 
-Adjustment = Callable[[torch.optim.Optimizer], None]
+Adjustment = Callable[[Optimiser], None]
 
 
 @dataclass(frozen=True)
@@ -73,7 +74,7 @@ def fit(
     rates. Of several processes that share a checkpoint, all but one pass `saves=False`.
     """
     parameters = [parameter for parameter in network.parameters() if parameter.requires_grad]
-    optimiser = _optimiser(_grouped(parameters, groups or ()), settings)
+    optimiser = Optimiser(_grouped(parameters, groups or ()), settings)
     history: list[Epoch] = []
     best: dict[str, Tensor] = {}
     stops_early = validate is not None and settings.patience > 0
@@ -137,11 +138,12 @@ def _read_checkpoint(path: Path) -> dict[str, Any]:
 
 def _update(
     step: Step,
-    optimiser: torch.optim.Optimizer,
+    optimiser: Optimiser,
     parameters: list[nn.Parameter],
     before_update: Adjustment | None,
 ) -> float:
-    optimiser.zero_grad()
+    for parameter in parameters:
+        parameter.grad = None
     total = 0.0
     for loss in step:
         loss.backward()
@@ -168,11 +170,3 @@ def _grouped(parameters: list[nn.Parameter], groups: Groups) -> list[dict[str, A
     taken = {parameter for members, _ in given for parameter in members}
     given.append(([parameter for parameter in parameters if parameter not in taken], 1.0))
     return [{"params": members, "factor": factor} for members, factor in given if members]
-
-
-def _optimiser(groups: list[dict[str, Any]], settings: OptimiserSettings) -> torch.optim.Optimizer:
-    shared: dict[str, Any] = {"lr": settings.learning_rate, "weight_decay": settings.weight_decay}
-    if settings.name == "sgd":
-        return torch.optim.SGD(groups, momentum=settings.momentum, **shared)
-    adam = torch.optim.AdamW if settings.name == "adamw" else torch.optim.Adam
-    return adam(groups, betas=(settings.momentum, 0.999), fused=True, **shared)

@@ -15,13 +15,13 @@ import math
 from typing import NamedTuple
 
 import numpy as np
-from numba import njit
 from numpy.typing import NDArray
 
 from histomark.arrays import Floats
+from histomark.runtime.compiled import compiled
 
 Integers = NDArray[np.int64]
-compiled = njit(cache=True, nogil=True, error_model="numpy")
+_loop = compiled(error_model="numpy")
 
 
 class Target(NamedTuple):
@@ -114,7 +114,7 @@ def pooled(values: Floats, searches: list[Search]) -> Search:
     return Search(cuts, np.hstack([search.scores for search in searches]), chosen)
 
 
-@compiled
+@_loop
 def _search(
     values: Floats,
     descending: Integers,
@@ -156,7 +156,7 @@ def _search(
         chosen[readout] = _vote(row, order, best, cuts[readout])
 
 
-@compiled
+@_loop
 def _search_benefit(
     values: Floats,
     descending: Integers,
@@ -180,7 +180,7 @@ def _search_benefit(
         chosen[readout] = _vote(row, order, best, cuts[readout])
 
 
-@compiled
+@_loop
 def _vote(values: Floats, order: Integers, best: Floats, cuts: Floats) -> float:
     """Fill in each sample's cut from its place in `order`, and give the most frequent one."""
     for b in range(len(best)):
@@ -190,7 +190,7 @@ def _vote(values: Floats, order: Integers, best: Floats, cuts: Floats) -> float:
     return values[order[place]] if place >= 0 else math.nan
 
 
-@compiled
+@_loop
 def _totals(
     weights: Floats, outcome: Floats, known: NDArray[np.bool_], min_share: float, totals: Floats
 ) -> None:
@@ -205,7 +205,7 @@ def _totals(
         totals[1, b] = max(1, math.ceil(min_share * totals[0, b] - 1e-9))
 
 
-@compiled
+@_loop
 def _logrank_terms(
     weights: Floats, event: Floats, slot: Integers, known: NDArray[np.bool_], terms: Floats
 ) -> None:
@@ -237,7 +237,7 @@ def _logrank_terms(
             terms[i, 2, b] = sums[k, 2, b]
 
 
-@compiled
+@_loop
 def _sweep_logrank(
     values: Floats,
     order: Integers,
@@ -302,7 +302,7 @@ def _sweep_logrank(
             size_before[b] = size[b]
 
 
-@compiled
+@_loop
 def _sweep_response(
     values: Floats,
     order: Integers,
@@ -345,7 +345,7 @@ def _sweep_response(
             size_before[b] = size[b]
 
 
-@compiled
+@_loop
 def _sweep_benefit(
     values: Floats,
     order: Integers,
@@ -391,7 +391,7 @@ def _sweep_benefit(
             size_before[b] = size[b]
 
 
-@compiled
+@_loop
 def _most_frequent(places: Floats, patients: int) -> int:
     """Give the commonest place, or -1. Of several, the one nearest the median of all places."""
     counts, valid = np.zeros(patients, np.int64), 0

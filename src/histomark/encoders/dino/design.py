@@ -4,8 +4,6 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-import timm
-from timm.models.vision_transformer import VisionTransformer
 from torch import Tensor
 
 from histomark.encoders.backbone import Backbone, load_backbone
@@ -23,7 +21,12 @@ from histomark.encoders.weights import locate
 from histomark.errors import InputError, some
 from histomark.recipes.settings import EncoderSettings
 from histomark.runtime.files import atomic_path, read_json, write_json
+from histomark.training.compiler import compiler_deferred
 from histomark.training.weights import write_weights
+
+with compiler_deferred():
+    import timm
+    from timm.models.vision_transformer import VisionTransformer
 
 
 @dataclass(frozen=True)

@@ -25,6 +25,7 @@ from histomark.encoders.dino.settings import DinoSettings
 from histomark.encoders.dino.views import GLOBAL_VIEWS, Views
 from histomark.recipes.settings import OptimiserSettings
 from histomark.training.loop import Step, fit, seeded
+from histomark.training.optimiser import Optimiser
 from histomark.training.team import Team
 
 MEASURES = ("loss", *Variety._fields)
@@ -190,7 +191,7 @@ def distil(
             total += loss.detach()
         measure(first // settings.steps + 1, total / settings.steps)
 
-    def before_update(optimiser: torch.optim.Optimizer) -> None:
+    def before_update(optimiser: Optimiser) -> None:
         step = int(model.step)
         if step < settings.epochs * settings.steps // 100:  # prototypes wait for the rest to settle
             model.student.head.last_layer.zero_grad()

@@ -1,5 +1,6 @@
 """Share a computation between copies of this process, which need not load its data again."""
 
+import gc
 import multiprocessing
 import pickle
 import signal
@@ -48,6 +49,7 @@ def on_forks(calls: Sequence[Callable[[], T]], processes: int) -> Iterator[T]:
 def _start(calls: Sequence[Callable[[], Any]]) -> None:
     global _calls
     _calls = calls
+    gc.freeze()  # a collection would copy every page of the parent's objects
     die_with_parent()
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     report_to(lambda *_: None)

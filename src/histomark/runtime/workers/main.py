@@ -16,7 +16,7 @@ from typing import Any, BinaryIO
 from threadpoolctl import threadpool_limits
 
 from histomark.errors import HistomarkError
-from histomark.garbage import rare_collections
+from histomark.garbage import lasting_objects, rare_collections
 from histomark.runtime.progress import log, report_to
 
 _PR_SET_PDEATHSIG = 1
@@ -64,7 +64,7 @@ def main() -> None:
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     threading.Thread(target=_listen, args=(pipe, jobs), daemon=True).start()
     for module in sys.argv[1:]:
-        with suppress(Exception):  # the job that needs it will say what is wrong
+        with lasting_objects(), suppress(Exception):  # the job that needs it will say what is wrong
             importlib.import_module(module, "histomark")
     while True:
         environment, folder, call, arguments = jobs.get()

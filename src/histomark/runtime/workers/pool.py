@@ -27,10 +27,12 @@ SLIDES_A_WORKER = 4
 
 
 class LocalWorkers:
-    """`count` supervised processes. Each starts with its first job."""
+    """`count` supervised processes. Each starts with its first job, or now if given `preloads`."""
 
-    def __init__(self, count: int, device: str) -> None:
+    def __init__(self, count: int, device: str, preloads: Sequence[str] = ()) -> None:
         self._workers = [Worker(environment) for environment in environments(count, device)]
+        for worker in self._workers if preloads else ():
+            worker.start(preloads)
         self._idle: LifoQueue[Worker] = LifoQueue()
         for worker in reversed(self._workers):
             self._idle.put(worker)
@@ -107,7 +109,8 @@ class Spread:
 
     With no `workers` and no `scheduler` that is this process, which nothing then guards against a
     crash or a hang. `shard` is "I/N", counted from 1. A slide fails after `stall_s` seconds with no
-    progress. A `device` that names one GPU keeps the workers from taking one each.
+    progress. A `device` that names one GPU keeps the workers from taking one each. The workers
+    import `preloads` together, while the first loads the model.
     """
 
     workers: int = 0
@@ -115,6 +118,7 @@ class Spread:
     shard: str | None = None
     stall_s: float = STALL_S
     device: str = "auto"
+    preloads: Sequence[str] = ()
 
     def __post_init__(self) -> None:
         if self.scheduler is not None and not self.scheduler.strip():
@@ -137,6 +141,8 @@ class Spread:
             given["workers"] = (
                 _enough(slides, worker_gb, given.get("device", "cpu")) if local else 1
             )
+        if given.get("workers", 0) > max(1, slides):
+            given["preloads"] = ()  # some may never get a slide
         return cls(**given)
 
     def takes(self, slide: str) -> bool:
@@ -157,7 +163,7 @@ class Spread:
 
             processes = DaskWorkers(self.scheduler)
         elif self.workers:
-            processes = LocalWorkers(self.workers, self.device)
+            processes = LocalWorkers(self.workers, self.device, self.preloads)
         else:
             yield Workers(self, None, load, load and load())
             return

@@ -9,7 +9,7 @@ import pickle
 import signal
 import subprocess
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -93,7 +93,7 @@ class Worker:
         self._kill()
 
     def _run(self, job: Job) -> Any:
-        pipe = self._start()
+        pipe = self.start()
         with suppress(OSError, ValueError):  # it is dead, as its last message will say
             pipe.write(pickle.dumps((self._environment, job.folder, job.call, job.arguments)))
             pipe.flush()
@@ -134,12 +134,13 @@ class Worker:
             "decoder. If the disk or the machine is only slow, raise --stall-s."
         )
 
-    def _start(self) -> IO[bytes]:
+    def start(self, preloads: Sequence[str] = ()) -> IO[bytes]:
+        """Give the pipe to the process. If that is new, it imports `preloads` at once."""
         with self._changing:
             if self._closed:
                 raise HistomarkError("The run was stopped.")
             if self._process is None:
-                self._process = worker_process(self._environment)
+                self._process = worker_process(self._environment, preloads)
                 self._messages = SimpleQueue()
                 listening = (self._process.stdout, self._messages)
                 threading.Thread(target=_listen, args=listening, daemon=True).start()

@@ -17,12 +17,14 @@ def start_spare(modules: Sequence[str]) -> None:
         _spares.append(_launch({}, modules))
 
 
-def worker_process(environment: Mapping[str, str]) -> "subprocess.Popen[bytes]":
-    """The spare process, or else a new one."""
+def worker_process(
+    environment: Mapping[str, str], modules: Sequence[str]
+) -> "subprocess.Popen[bytes]":
+    """The spare process, or else a new one that begins by importing `modules`."""
     try:
         return _spares.pop()
     except IndexError:
-        return _launch(environment, ())
+        return _launch(environment, modules)
 
 
 def _launch(environment: Mapping[str, str], modules: Sequence[str]) -> "subprocess.Popen[bytes]":

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
+import scipy
 import shapely
-from scipy.spatial import KDTree
 from shapely.geometry.base import BaseGeometry
 
 from histomark.arrays import Floats, Ints
@@ -116,7 +116,7 @@ def click_lessons(
         inside = ((own >= 0) & (own < (window.width, window.height))).all(axis=1)
         seen = Posteriors.of(network, pixels, white)
         found = seen.centres(CENTRE_THRESHOLD)
-        free = KDTree(own[inside]).query(found)[0] > _SAME_CELL_UM / MPP
+        free = scipy.spatial.KDTree(own[inside]).query(found)[0] > _SAME_CELL_UM / MPP
         found = found[free & ~values_at(window.mask(clicks.complete), found)]
         area = np.select(
             [window.mask(clicks.tumour), window.mask(clicks.not_tumour)], [1, 0], UNKNOWN

@@ -5,7 +5,7 @@ from functools import cached_property
 
 import cv2
 import numpy as np
-from scipy.spatial import KDTree
+import scipy
 
 from histomark.arrays import Floats, Ints, Mask, Pixels
 from histomark.cytology.finder import CLASSES, TUMOUR
@@ -50,7 +50,7 @@ class Lesson:
         centres, classes, trust, marked = self.centres, self.classes, self.trust, self.marked
         if not trust:
             extra = found.centres(0.32)
-            extra = extra[KDTree(centres).query(extra)[0] > 5 / MPP]
+            extra = extra[scipy.spatial.KDTree(centres).query(extra)[0] > 5 / MPP]
             if self.stain == "ihc":
                 extra = extra[self._could_be_nuclei(extra)]
                 marked = self._areas() != UNKNOWN
@@ -86,7 +86,7 @@ class Lesson:
         """What a crop is cut from: the planes to interpolate, and those to take as they are."""
         shape = self.pixels.shape[:2]
         middles = np.moveaxis(np.indices(shape)[::-1], 0, -1) + 0.5
-        away, row = KDTree(self.centres).query(middles, distance_upper_bound=20 / MPP)
+        away, row = scipy.spatial.KDTree(self.centres).query(middles, distance_upper_bound=20 / MPP)
         away_um, kind = (MPP * away).clip(max=20), np.append(self.classes, UNKNOWN)[row]
         nuclei = (
             away_um < np.where(kind == TUMOUR, 3.8, 2.7) if self.nuclei is None else self.nuclei
@@ -97,9 +97,9 @@ class Lesson:
         allowed = np.select(
             [kind >= 0, area == 1, area == 0], [2 ** kind.clip(0), 2**TUMOUR, not_tumour]
         )
-        to_tumour = KDTree(self.centres[(self.classes == TUMOUR) | (self.classes < 0)]).query(
-            middles, distance_upper_bound=13 / MPP
-        )[0]
+        to_tumour = scipy.spatial.KDTree(
+            self.centres[(self.classes == TUMOUR) | (self.classes < 0)]
+        ).query(middles, distance_upper_bound=13 / MPP)[0]
         outside = (area == 0) | self.marked & (self.trust == 1) & np.isinf(to_tumour)
         outside |= (kind >= 0) & (kind != TUMOUR) & (away_um < 3) & (to_tumour > 8 / MPP)
         inside = (allowed == 2**TUMOUR) & (away_um < 7)

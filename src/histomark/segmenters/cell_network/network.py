@@ -8,7 +8,6 @@ from typing import NamedTuple
 import cv2
 import numpy as np
 import torch
-from numba import njit
 from numpy.typing import NDArray
 from safetensors import SafetensorError
 from safetensors.torch import load_file
@@ -20,6 +19,7 @@ from histomark.arrays import Floats, Ints, Mask, Pixels
 from histomark.cytology.finder import CLASSES, TUMOUR, Labels
 from histomark.cytology.stains import Colour
 from histomark.errors import InputError
+from histomark.runtime.compiled import compiled
 from histomark.segmenters.cell_network.finder import MPP, STRIDE_PX
 from histomark.segmenters.centres import find_peaks, values_at
 from histomark.training.devices import pick_device, pick_precision
@@ -215,7 +215,7 @@ def _enlarged(image: Floats, zoom: float, shape: tuple[int, ...]) -> Floats:
     return cv2.warpAffine(image, matrix, shape[::-1], borderMode=cv2.BORDER_REPLICATE)
 
 
-@njit(cache=True, nogil=True)
+@compiled()
 def _flood(inside: Mask, seeds: Ints, mpp: float) -> Labels:
     """Spread from all (x, y) seeds at one pace. Each gets a small core, even outside the mask."""
     reach, core = (NUCLEUS_REACH_UM / mpp) ** 2, (1.5 / mpp) ** 2

@@ -19,6 +19,7 @@ from histomark.segmenters.cell_network.network import (
 )
 from histomark.training.devices import mixed_precision
 from histomark.training.loop import Epoch, Step, fit
+from histomark.training.optimiser import Optimiser
 
 CROPS, TWINS = 10, 3
 """Each step sees `CROPS` crops. The first `TWINS` come again, without their drawn DAB."""
@@ -53,7 +54,7 @@ def teach(
                 maps = network(torch.from_numpy(np.stack(pictures)).to(device))
             yield [_loss(maps, targets.to(device))]
 
-    def set_rate(optimiser: torch.optim.Optimizer) -> None:
+    def set_rate(optimiser: Optimiser) -> None:
         step = int(next(iter(optimiser.state.values()), {"step": 0})["step"])
         rate = np.interp(step, (0, 50, epochs * STEPS_AN_EPOCH), (rates[0] / 20, *rates))
         for group in optimiser.param_groups:
