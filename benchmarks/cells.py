@@ -18,6 +18,7 @@ import torch
 
 import histomark
 from histomark.cytology.table import find_cells, read_cells
+from histomark.encoders.winograd import use_winograd
 from histomark.ihc.markers.her2 import COLUMNS, score_cells
 from histomark.ihc.readouts import Areas
 from histomark.ihc.settings import Scoring
@@ -44,7 +45,7 @@ print(min(seconds) / (512 * 0.5e-3) ** 2)
 def ours(pixels, precision):
     """CPU seconds a mm² to find, class and measure the cells of a picture, on one thread."""
     torch.set_num_threads(1)
-    NetworkFinder().load().to(precision)
+    use_winograd(NetworkFinder().load().to(precision))
     seconds = [timed(find_cells, pixels, MPP, "ihc")[1] for _ in range(3)]
     return min(seconds) / (pixels[..., 0].size * (MPP / 1000) ** 2)
 

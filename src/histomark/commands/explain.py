@@ -10,8 +10,10 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import shapely
+import torch
 
 from histomark.encoders.backbone import Backbone, load_backbone
+from histomark.encoders.convolutions import speed_up_convolutions
 from histomark.encoders.features import FeatureSpec
 from histomark.errors import InputError
 from histomark.explanations import evidence as faithfulness
@@ -28,7 +30,7 @@ from histomark.runtime.records import Record
 from histomark.runtime.tasks import SlideStatus, SlideTask
 from histomark.slides.geojson import write_geojson
 from histomark.slides.shapes import Annotation
-from histomark.training.devices import pick_device
+from histomark.training.devices import pick_device, pick_precision
 
 TILE_CLASSES = {True: ("Evidence for", (178, 24, 43)), False: ("Evidence against", (33, 102, 172))}
 
@@ -154,7 +156,10 @@ def _frozen_encoder(features: FeatureSpec, weights: str | Path | None, device: s
         raise InputError(f"{error} {remedy}") from None
     if backbone.revision != features.revision:
         raise InputError(f"These weights of '{backbone.name}' are not the model's. {remedy}")
-    return backbone.requires_grad_(False).to(pick_device(device))
+    chosen = pick_device(device)
+    if pick_precision(backbone.requires_grad_(False).to(chosen), chosen) == torch.float32:
+        speed_up_convolutions(backbone.network)
+    return backbone
 
 
 def _notes(cohort: ExplainedCohort, has_slides: bool, maps: int) -> list[str]:

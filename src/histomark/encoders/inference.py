@@ -1,6 +1,5 @@
 """Run a frozen encoder over batches of tiles, as fast as its precision allows."""
 
-from concurrent.futures import ThreadPoolExecutor
 from functools import lru_cache
 from typing import Any
 
@@ -10,13 +9,13 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from histomark.encoders.backbone import Backbone, load_backbone
-from histomark.encoders.folding import fold_norms
+from histomark.encoders.convolutions import speed_up_convolutions
 from histomark.encoders.int8 import QuantisedLinear
 from histomark.errors import InputError, SlideError
 from histomark.recipes.settings import EncoderSettings
 from histomark.runtime.memory import reuse_freed_blocks
 from histomark.training.compiler import compiler_deferred
-from histomark.training.devices import pick_device, pick_precision
+from histomark.training.devices import on_own_cores, pick_device, pick_precision
 
 with compiler_deferred():
     from timm.layers import Attention, GluMlp, Mlp, SwiGLU
@@ -52,7 +51,7 @@ def accelerate(backbone: Backbone, device: torch.device, precision: torch.dtype)
     """
     network = backbone.to(device).requires_grad_(False).network
     if precision == torch.float32:
-        fold_norms(network)
+        speed_up_convolutions(network)
     for layer in network.modules():
         if getattr(layer, "in_channels", 0) == 3 and hasattr(layer, "kernel_size"):
             layer.forward = torch.autocast(device.type, enabled=False)(layer.forward)
@@ -141,11 +140,7 @@ PASSES_PER_CORE = 8
 
 
 class Encoder:
-    """A backbone on its device, prepared for speed. `batch` is the best number of tiles a call.
-
-    On a CPU each core encodes its own few tiles. That is quicker than cores that share every
-    operation and wait for each other, and makes the result independent of their number.
-    """
+    """A backbone on its device, prepared for speed. `batch` is the best number of tiles a call."""
 
     def __init__(self, backbone: Backbone, device: torch.device, precision: torch.dtype) -> None:
 
@@ -158,14 +153,15 @@ class Encoder:
         reuse_freed_blocks()
         cores = torch.get_num_threads() if device.type == "cpu" else 1
         self.batch = PASS[device.type] * (PASSES_PER_CORE * cores if device.type == "cpu" else 1)
-        self._cores = ThreadPoolExecutor(cores, "encoder", _use_one_thread)
         side = backbone.input_px
         self.width = self(np.zeros((1, side, side, 3), dtype=np.uint8)).shape[1]
 
     def __call__(self, tiles: NDArray[np.uint8]) -> NDArray[np.float32]:
         """The features (n, D) of RGB tiles (n, height, width, 3)."""
         passes = torch.from_numpy(tiles).split(PASS[self.device.type])
-        features = torch.cat(list(self._cores.map(self._encode, passes))).numpy()
+        on_cpu = self.device.type == "cpu"
+        parts = on_own_cores(self._encode, passes) if on_cpu else [*map(self._encode, passes)]
+        features = torch.cat(parts).numpy()
         if not np.isfinite(features).all():
             raise SlideError(
                 f"The encoder overflowed in {self.precision}. Run `extract` with "
@@ -180,11 +176,6 @@ class Encoder:
         low = self._dtype != torch.float32
         with torch.autocast(self.device.type, self._dtype if low else None, enabled=low):
             return self.backbone(tiles.to(self.device)).cpu()
-
-
-def _use_one_thread() -> None:
-    torch.get_num_threads()  # a thread's first call resets its count, so that comes first
-    torch.set_num_threads(1)
 
 
 @lru_cache(maxsize=1)

@@ -1,11 +1,13 @@
 """The features of an encoder before it is fine-tuned. They are computed once, for all folds."""
 
+import copy
 from pathlib import Path
 
 import numpy as np
 import torch
 
 from histomark.encoders.backbone import Backbone
+from histomark.encoders.convolutions import speed_up_convolutions
 from histomark.encoders.features import FeatureSpec, add_attributes, write_features
 from histomark.errors import InputError
 from histomark.mil.bags import FeatureBags
@@ -24,7 +26,8 @@ def frozen_features(
 ) -> FeatureBags:
     """Encode a sample of each slide's tiles into `folder`, unless they are there already."""
     paths = [folder / f"{slide}.h5" for slide in range(len(tiles.sizes))]
-    backbone.to(device).eval()
+    backbone = copy.deepcopy(backbone).to(device).eval()
+    speed_up_convolutions(backbone.network)
     for slide, path in track(list(enumerate(paths)), "Encoding tiles"):
         if path.exists():
             continue
@@ -37,7 +40,6 @@ def frozen_features(
         with atomic_path(path) as partial:
             write_features(partial, batches, len(rows), spec)
             add_attributes(partial, {"tile_side_px": chosen.side})
-    backbone.cpu()
     bags = FeatureBags(paths)
     if bags.unusable:
         raise InputError(f"Delete {folder}, and run again: {next(iter(bags.unusable.values()))}")

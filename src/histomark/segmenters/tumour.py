@@ -17,6 +17,7 @@ from torch import Tensor, nn
 
 from histomark.arrays import Pixels
 from histomark.encoders.backbone import load_backbone
+from histomark.encoders.convolutions import speed_up_convolutions
 from histomark.errors import InputError
 from histomark.recipes.settings import EncoderSettings, TileSettings
 from histomark.runtime.files import atomic_path
@@ -27,12 +28,13 @@ from histomark.segmenters.staining import check_same_stain
 from histomark.slides.reader import Slide
 from histomark.slides.tile_reader import read_tiles
 from histomark.training.compiler import compiler_deferred
-from histomark.training.devices import pick_device
+from histomark.training.devices import on_own_cores, pick_device
 from histomark.training.weights import Undrawn, write_weights
 
 THRESHOLD = 0.5
 
 _REVISION = "digest:"
+_PIXELS_A_PASS = 4 * 224**2  # a core is fastest while the activations stay in its cache
 _SAMPLE_TILES, _SAMPLE_UM = 24, 128.0
 
 
@@ -91,11 +93,15 @@ class TumourClassifier:
         """The probability of tumour in each level-0 tile, or NaN where the slide is damaged."""
         check_same_stain(sample_tiles(slide, coords, side), self.info.stain, slide.name)
         probability = np.full(len(coords), np.nan)
-        batch = 8 if self.network.mean.device.type == "cpu" else 64
+        batch = part = 64
+        if self.network.mean.is_cpu:
+            part = -(-_PIXELS_A_PASS // self.info.input_px**2)
+            batch = 2 * part * torch.get_num_threads()
         tiles = read_tiles(slide, coords, side, self.info.input_px, batch=batch)
         with closing(tiles), progress(f"Tumour in {slide.name}", len(coords)) as advance:
             for found in tiles:
-                logits = self.network(torch.from_numpy(normalise(found.pixels)))
+                parts = torch.from_numpy(normalise(found.pixels)).split(part)
+                logits = torch.cat(on_own_cores(self.network, parts))
                 probability[found.rows] = logits.cpu().double().sigmoid().numpy()
                 advance(len(logits))
         return probability
@@ -176,4 +182,5 @@ def _loaded(folder: Path, _digest: str, device: str) -> TumourClassifier:
         raise InputError(
             f"{folder / WEIGHTS} is damaged, or is not that of its {DESCRIPTION}. Copy both again."
         ) from None
-    return TumourClassifier(info, network.to(pick_device(device)).eval())
+    speed_up_convolutions(network.to(pick_device(device)).eval().body)
+    return TumourClassifier(info, network)

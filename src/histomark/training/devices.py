@@ -1,8 +1,12 @@
 """Choose the device and the number format that networks run in."""
 
 import os
-from collections.abc import Iterator
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from functools import cache
+from typing import TypeVar
 
 import torch
 from torch import nn
@@ -11,6 +15,13 @@ from histomark.errors import InputError
 from histomark.runtime.cores import available_cores
 
 VALUES_PER_THREAD = 250_000
+
+Part = TypeVar("Part")
+Result = TypeVar("Result")
+
+
+class Float32Only(nn.Module):
+    """A layer that can run in no other number format."""
 
 
 def pick_device(name: str = "auto") -> torch.device:
@@ -47,6 +58,32 @@ def threads_for(values: float) -> Iterator[None]:
         torch.set_num_threads(before)
 
 
+def on_own_cores(infer: Callable[[Part], Result], parts: Sequence[Part]) -> list[Result]:
+    """Each part's result, without gradients. A core takes a whole part at a time.
+
+    That is quicker than cores that share every operation and wait for each other, and makes the
+    result independent of their number.
+    """
+    cores = torch.get_num_threads()
+    spread = map if cores == 1 else _single_threads(cores, os.getpid()).map
+    return list(spread(torch.inference_mode()(infer), parts))
+
+
+@cache
+def _single_threads(count: int, _process: int) -> ThreadPoolExecutor:
+    started = threading.Barrier(count)
+
+    def start(_: int) -> None:
+        torch.get_num_threads()  # a thread's first call resets its count, so that comes first
+        torch.set_num_threads(1)
+        started.wait()
+
+    pool = ThreadPoolExecutor(count, "network")
+    list(pool.map(start, range(count)))
+    torch.set_num_threads(count)  # or every later thread would start with one too
+    return pool
+
+
 def pick_precision(network: nn.Module, device: torch.device, name: str = "auto") -> torch.dtype:
     """The number format for inference: half precision where it is both quick and faithful."""
     if name != "auto":
@@ -54,7 +91,9 @@ def pick_precision(network: nn.Module, device: torch.device, name: str = "auto")
     if device.type == "cuda":
         return torch.float16
     # Batch normalisation subtracts large means, and bfloat16 has too few digits left after that.
-    faithful = not any(isinstance(module, nn.BatchNorm2d) for module in network.modules())
+    faithful = not any(
+        isinstance(module, nn.BatchNorm2d | Float32Only) for module in network.modules()
+    )
     if device.type == "cpu" and faithful and _has_bfloat16(device):
         return torch.bfloat16
     return torch.float32

@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 
 SHIPPED = Path(__file__).with_name("weights.safetensors")
 MPP, STRIDE_PX = 0.5, 16
+_GRID_PX = 4 * STRIDE_PX  # on a CPU, its convolutions work on patches of 4 x 4
 MARGIN_UM = 64.0
 """How far round a tile the slide is read, so that the network sees each cell's surroundings."""
 CENTRE_THRESHOLD = 0.33
@@ -47,8 +48,8 @@ class NetworkFinder:
 
     @property
     def grid_px(self) -> int:
-        """The network's stride, in this finder's pixels."""
-        return round(STRIDE_PX * MPP / self.mpp)
+        """The step at which the network's arithmetic repeats, in this finder's pixels."""
+        return round(_GRID_PX * MPP / self.mpp)
 
     @cached_property
     def revision(self) -> str:

@@ -18,6 +18,7 @@ from torch.nn.utils.fusion import fuse_conv_bn_eval
 from histomark.arrays import Floats, Ints, Mask, Pixels
 from histomark.cytology.finder import CLASSES, TUMOUR, Labels
 from histomark.cytology.stains import Colour
+from histomark.encoders.winograd import use_winograd
 from histomark.errors import InputError
 from histomark.runtime.compiled import compiled
 from histomark.segmenters.cell_network.finder import MPP, STRIDE_PX
@@ -186,7 +187,8 @@ def load_network(weights: Path, device: str, _revision: str) -> CellNetwork:
         if isinstance(layers, nn.Sequential) and isinstance(layers[0], nn.Conv2d):
             layers[0], layers[1] = fuse_conv_bn_eval(layers[0], layers[1]), nn.Identity()  # type: ignore[arg-type]
     network.to(where, pick_precision(network, where))
-    return network.to(memory_format=torch.channels_last)
+    use_winograd(network.to(memory_format=torch.channels_last))
+    return network
 
 
 def read_network(weights: Path) -> CellNetwork:
