@@ -28,6 +28,7 @@ from histomark.options.cells import TILE_PX
 from histomark.options.regions import chosen_classes
 from histomark.runtime.cores import available_cores
 from histomark.runtime.fingerprints import file_stamps
+from histomark.runtime.memory import return_freed_blocks
 from histomark.runtime.tasks import SlideStatus, SlideTask
 from histomark.segmenters.finders import load_finder
 from histomark.slides.annotations import read_regions, regions_digest, regions_file
@@ -140,6 +141,7 @@ class FindCells(SlideTask[SlideSource]):
         if record.cells is None:
             where = " inside the regions" if regions else ""
             return SlideStatus(name, "no_tissue", 0, mpp, f"No tissue was found{where}.", details)
+        return_freed_blocks()
         self.finish(name, slide, record).save(self.path("records", name))
         notes = [*(slide.warnings if slide else ()), *record.flags]
         return SlideStatus(name, "ok", record.tiles, mpp, "; ".join(notes), details)

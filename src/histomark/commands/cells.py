@@ -199,7 +199,8 @@ class ScoreSlide(FindCells):
                 "positive",
                 nuclei & np.asarray(marker.grade(corrector.table, scoring), bool),
             )
-        table = corrected.cells.assign(grade="")
+        table = corrected.cells.copy(deep=False)
+        table["grade"] = ""
         if self.pools and not scored.refused and scored.summary["tumour_cells"] is not None:
             counted = table.filter(marker.cell_columns)
             counted.attrs = {"format_version": 1, "outlined": bool(corrected.outlined)}

@@ -221,6 +221,7 @@ def read_cells(path: str | Path, columns: Iterable[str] | None = None) -> pd.Dat
     Record.parse(about, Path(path))
     names = None if columns is None else [name for name in columns if name in schema.names]
     table = pq.read_table(path, columns=names).to_pandas()
+    pa.default_memory_pool().release_unused()
     table.attrs = about
     return table
 

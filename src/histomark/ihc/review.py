@@ -281,7 +281,7 @@ class Corrected:
 
     def batches(self, cells: pd.DataFrame, outline_path: Path) -> Iterator[Cells]:
         """`cells`, which may have gained columns, with their outlines: as `stream_cells` gives."""
-        whole = cells.reindex(self.table.index)
+        whole = cells if self.kept.all() else cells.reindex(self.table.index)
         for batch in stream_cells(whole, outline_path):
             yield batch.select(self.kept[batch.table.index])
         for row, added in enumerate(self.added, self.found):

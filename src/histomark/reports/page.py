@@ -146,7 +146,7 @@ def image_source(pixels: NDArray[np.uint8]) -> str:
     """An image source for RGB pixels (as JPEG) or RGBA pixels (as PNG)."""
     kind = "png" if pixels.shape[-1] == 4 else "jpeg"
     encoded = io.BytesIO()
-    Image.fromarray(pixels).save(encoded, kind, quality=85)
+    Image.fromarray(pixels).save(encoded, kind, quality=85, compress_level=2)
     return _data_uri(f"image/{kind}", encoded.getvalue())
 
 

@@ -21,6 +21,12 @@ def reuse_freed_blocks() -> None:
     np.empty(32_000_000, np.uint8)
 
 
+def return_freed_blocks() -> None:
+    """Give the heap's unused pages back to the system."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
+
+
 class Turnover:
     """Counts the bytes of large, short-lived arrays, and trims the heap now and then.
 
@@ -36,8 +42,7 @@ class Turnover:
         self._bytes += size
         if self._bytes > RETURN_EVERY_BYTES:
             self._bytes = 0
-            if platform.libc_ver()[0] == "glibc":
-                ctypes.CDLL(None).malloc_trim(0)
+            return_freed_blocks()
 
 
 def available_bytes() -> int:

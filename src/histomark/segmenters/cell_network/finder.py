@@ -16,6 +16,7 @@ from histomark.cytology.growth import grow_cells
 from histomark.cytology.shapes import measure_shapes
 from histomark.cytology.stains import Stain, Stains
 from histomark.runtime.fingerprints import file_digest, file_stamps
+from histomark.runtime.memory import return_freed_blocks
 
 if TYPE_CHECKING:
     from histomark.segmenters.cell_network.network import Posteriors
@@ -29,6 +30,7 @@ CENTRE_THRESHOLD = 0.33
 
 # A large tile takes hundreds of megabytes in the network, which has threads of its own anyway.
 _one_tile = threading.Lock()
+_LARGE_TILE = 3 * 1024**2
 
 
 @dataclass(frozen=True)
@@ -95,6 +97,8 @@ class NetworkFinder:
             size = [max(1, round(side * self.mpp / MPP)) for side in pixels.shape[1::-1]]
             pixels = np.asarray(cv2.resize(pixels, size, interpolation=cv2.INTER_AREA), np.uint8)
         with _one_tile:
+            if pixels.size > _LARGE_TILE:  # each thread's heap would keep a whole tile's work
+                return_freed_blocks()
             return Posteriors.of(self.load(), pixels, stains.white)
 
 
