@@ -37,23 +37,23 @@ WORDS |= {"attention_maps": "attention", "tumour_map": "segmenter map"}
 FLAGS = {"settings": "set", "segmenters": "segmenter"}
 
 
-def draw_inputs(folder: Path, *, large: bool) -> None:
-    draw_cohort(folder / "he", 40 if large else 12, seed=7, side_um=768 if large else 512).to_csv(
-        folder / "cohort.csv", index=False
-    )
-    copies = (3, 3) if large else (1, 1)
+def draw_inputs(folder: Path, *, large: bool, times: int = 1) -> None:
+    draw_cohort(
+        folder / "he", 40 if large else 12 * times, seed=7, side_um=768 if large else 512
+    ).to_csv(folder / "cohort.csv", index=False)
+    copies = (3, 3) if large else (times, 1)
     write_slide(folder / "one/one.svs", draw_he(1024, 1024, 0.5, seed=8), 0.5, repeat=copies)
-    draw_trial(folder / "her2", 16 if large else 2, seed=9)
+    draw_trial(folder / "her2", 16 if large else 2 * times, seed=9)
     for score, density in enumerate((0, 14, 40, 100)):
         drawn = draw_ihc(768, 768, 0.5, seed=score, membrane_od=density)
-        write_slide(folder / f"controls/{score}.svs", drawn.pixels, 0.5, repeat=(1 + large, 1))
+        write_slide(folder / f"controls/{score}.svs", drawn.pixels, 0.5, repeat=(times + large, 1))
     controls = {"slide": [f"{n}.svs" for n in range(4)], "her2_category": ["0", "1+", "2+", "3+"]}
     pd.DataFrame(controls).to_csv(folder / "controls/controls.csv", index=False)
-    for seed in range(20 if large else 8):
+    for seed in range(20 if large else 8 * times):
         part = "test" if seed % 2 else "train"
         outline = folder / f"outlines/{seed}.geojson"
         draw_tumour_slide(folder / f"{part}/{seed}.svs", outline, seed=seed, side_um=512)
-    for seed in range(8 if large else 2):
+    for seed in range(8 if large else 2 * times):
         cells = write_annotated(folder / "marked", f"m{seed}", seed=seed).cells
         clicks = shapely.MultiPoint(cells[["x_um", "y_um"]].to_numpy() / MPP)
         write_geojson(folder / f"clicks/m{seed}.geojson", [Annotation(clicks)])
@@ -156,17 +156,20 @@ def measure(work: Path, size: str, interface: str):
         yield name, *(seconds(words, source, work / side) for side, source in sides.items())
 
 
+def title_of(name: str) -> str:
+    function, _, variant = name.partition(" ")
+    return f"`{WORDS.get(function, function.replace('_', ' '))}` {variant}".strip()
+
+
 def main(size: str = "small", interface: str = "shell", keep: str = "") -> int:
     gains = []
     print("| command | 0.1.0, seconds | today | speed-up |\n|---|---|---|---|")
     with tempfile.TemporaryDirectory() as folder:
         for name, before, after in measure(Path(keep or folder).resolve(), size, interface):
-            function, _, variant = name.partition(" ")
-            title = f"`{WORDS.get(function, function.replace('_', ' '))}` {variant}".strip()
             gains += [] if name in DO_MORE else [before / after]
             note = " (does more)" * (name in DO_MORE)
             print(
-                f"| {title}{note} | {before:.2f} | {after:.2f} | {before / after:.1f}× |",
+                f"| {title_of(name)}{note} | {before:.2f} | {after:.2f} | {before / after:.1f}× |",
                 flush=True,
             )
     mean = np.exp(np.log(gains).mean())
