@@ -63,7 +63,9 @@ def table_cases(folder: Path):
     trial, features = folder / "trial.csv", folder / "features"
     training = {"target": "tp53", "features": features}
     yield "labels", ["hypoxia", folder / "counts.csv"], {}
-    yield "train TCGA", [folder / "tcga.csv"], training | {"settings": {"optimiser.members": 1}}
+    # With near copies among its validation patients, the larger cohort would never stop early.
+    schedule = {"optimiser.members": 1, "optimiser.epochs": 5}
+    yield "train TCGA", [folder / "tcga.csv"], training | {"settings": schedule}
     yield "train linear", [folder / "tcga.csv"], training | {"recipe": "linear"}
     yield "compare", [["train TCGA", "train linear"]], {}
     yield "predict", ["train TCGA", features], {}
