@@ -217,6 +217,8 @@ def _searched(found: Any, given: dict[str, Any]) -> Outcome:
             else "no valid p-value"
         )
         outcome = f"First in rank: {best['readout']} >= {best['cut']:g}, {p}"
+        if given["lock"]:
+            outcome += f". The rule is for {given['lock']}, as asked"
     return f"{outcome}. See {given['out'] / 'report.html'}", 0
 
 

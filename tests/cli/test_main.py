@@ -1,7 +1,10 @@
+import json
 import re
 import subprocess
 import sys
 
+import numpy as np
+import pandas as pd
 import pytest
 
 from histomark.cli import main
@@ -44,3 +47,18 @@ def test_exit_status_tells_failed_slides_from_bad_input(run, drawn, tiny_encoder
 def test_the_tables_are_listed(run):
     assert re.search(r"midnight +3072 +MIT +no +TCGA", run("encoders")[1])
     assert "abmil" in run("recipes")[1]
+
+
+def test_a_rule_is_locked_on_the_readout_asked_for(run, tmp_path):
+    rng = np.random.default_rng(0)
+    strong, weak = rng.random((2, 120))
+    months = rng.exponential(np.where(strong > 0.5, 40, 5))
+    trial = pd.DataFrame({"strong": strong, "weak": weak, "months": months, "died": "yes"})
+    trial.loc[::10, "died"] = "no"
+    trial.to_csv(tmp_path / "trial.csv", index_label="patient")
+    outcome = ("--time", "months", "--event", "died", "--readouts", "strong,weak")
+    quick = ("--repeats", 2, "--permutations", 19, "-o", tmp_path / "search")
+    status, printed = run("cutpoint", tmp_path / "trial.csv", *outcome, *quick, "--lock", "weak")
+    assert status == 0
+    assert re.search("First in rank: strong .* The rule is for weak", printed)
+    assert json.loads((tmp_path / "search/rule.json").read_text())["readout"] == "weak"
