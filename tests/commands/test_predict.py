@@ -1,6 +1,7 @@
 import json
 import shutil
 
+import h5py
 import numpy as np
 import pandas as pd
 import pytest
@@ -52,6 +53,25 @@ def test_a_new_slide_under_a_training_slides_name_is_new(run, drawn, tmp_path):
         {},
     )
     assert record.patient_of("copy", SlideSource("copy", known)) == "P002"
+
+
+@pytest.mark.parametrize("from_first_release", ["run", "features"])
+def test_features_made_again_by_another_version_are_known(run, tmp_path, from_first_release):
+    run = shutil.copytree(run.parent, tmp_path / "again") / "run"
+    features = run.parent / "features"
+    for path in features.glob("*.h5"):
+        with h5py.File(path, "r+") as file:
+            file["features"][...] *= 1 + 2e-5
+            if from_first_release == "features":
+                del file.attrs["slide_digest"]
+    if from_first_release == "run":
+        slides = pd.read_csv(run / "slides.csv", dtype=str).drop(columns="slide_digest")
+        slides.to_csv(run / "slides.csv", index=False)
+    found = histomark.predict(run, features, tmp_path / "out").predictions
+    assert found["flags"].str.contains("trained the model").all()
+    record = TrainedPatients(run)
+    assert record.patient_of("P002-HE", features / "P002-HE.h5") == "P002"
+    assert record.patient_of("other", features / "P002-HE.h5") is None
 
 
 def test_feature_files_that_are_used_are_not_said_to_be_ignored(run, tmp_path, caplog):

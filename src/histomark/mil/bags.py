@@ -121,13 +121,13 @@ def content_digest(source: BagSource, slide: int) -> str:
     return _digest(source.read(slide, _telling_rows(source.sizes[slide])).tiles)
 
 
-def feature_file_digest(path: Path) -> str:
-    """The `content_digest` of a feature file, or empty text if it cannot be read."""
+def feature_file_content(path: Path) -> tuple[str, int]:
+    """A feature file's `content_digest` and number of tiles: none, if it cannot be read."""
     try:
         tiles = _load(path)[0].tiles
     except SlideError:
-        return ""
-    return _digest(tiles[_telling_rows(len(tiles))])
+        return "", 0
+    return _digest(tiles[_telling_rows(len(tiles))]), len(tiles)
 
 
 def origin_digest(file: SlideSource | Path) -> str:

@@ -2,6 +2,9 @@
 
 A slide is known by its content and a patient by a table's identifier or a barcode. A file's name
 is neither: two laboratories both have a `1.svs`.
+
+Features that are extracted again differ in their last digits, and those of 0.1.0 have no digest of
+their slide. Where only one side has that digest, a name and a number of tiles together stand in.
 """
 
 from collections import defaultdict
@@ -9,13 +12,12 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import pandas as pd
 
 from histomark.cohorts.matching import FileMatcher
 from histomark.cohorts.tcga import parse_barcode
 from histomark.errors import InputError, SlideError, some
-from histomark.mil.bags import feature_file_digest, origin_digest
+from histomark.mil.bags import feature_file_content, origin_digest
 from histomark.mil.model import model_folder
 from histomark.mil.runs import Summary
 from histomark.runtime.files import read_csv
@@ -46,8 +48,9 @@ class TrainedPatients:
             if (part / "predictions.csv").is_file():
                 rows = read_csv(part / "predictions.csv").to_dict("records")
                 self._patients |= {row["patient"].casefold(): row for row in rows}
-        self._by_digest = defaultdict(list)
+        self._by_digest, self._by_size = defaultdict(list), defaultdict(list)
         for row in self._rows:
+            self._by_size[row.slide, row.tiles, bool(row.slide_digest)].append(row)
             for digest in filter(None, (row.digest, row.slide_digest)):
                 self._by_digest[digest].append(row)
         self._by_name = {(r.slide, Path(r.path)): r for r in self._rows if not r.slide_digest}
@@ -56,15 +59,15 @@ class TrainedPatients:
     def slides(self, name: str, file: SlideFile) -> list[Any]:
         """The rows of `slides.csv` that are this very slide, under any name."""
         if self._rows and (name, file) not in self._found:
-            rows = self._by_digest.get(origin_digest(file), [])
+            rows = self._by_digest.get(origin := origin_digest(file), [])
             if not rows and isinstance(file, Path):
-                rows = self._by_digest.get(feature_file_digest(file), [])
+                digest, tiles = feature_file_content(file)
+                rows = self._by_digest.get(digest) or self._by_size[name, tiles, not origin]
             elif not rows:
                 # Other tools' features do not say which file they came from, so only the name
                 # can tie them to a slide. Neither did the runs of 0.1.0, but their features may.
                 named = [self._by_name[key] for key in self._matcher.candidates(name)]
-                same = ("", origin_digest(file))
-                rows = [row for row in named if origin_digest(Path(row.path)) in same]
+                rows = [row for row in named if origin_digest(Path(row.path)) in ("", origin)]
             self._found[name, file] = rows
         return self._found.get((name, file), [])
 
@@ -125,12 +128,10 @@ def shared_patients(
     for column in {"digest", "slide_digest"} & set(new):
         shared |= new[column].isin(set(trained[column]) - {""}).to_numpy()
     if "slide_digest" in new:
-        # Features that are extracted again differ in their last digits. A run that recorded no
-        # digest of its slides' files is therefore also matched by name and number of tiles.
-        undated = trained[trained["slide_digest"] == ""]
-        alike = set(zip(undated["slide"], undated["tiles"], strict=True))
-        pairs = zip(new["slide"], new["tiles"], strict=True)
-        shared |= np.array([pair in alike for pair in pairs]) & (new["slide_digest"] != "")
+        alike = {(row.slide, row.tiles, bool(row.slide_digest)) for row in trained.itertuples()}
+        shared |= [
+            (row.slide, row.tiles, not row.slide_digest) in alike for row in new.itertuples()
+        ]
     seen = sorted(set(new.loc[shared, "patient"]))
     if refuse and seen:
         raise InputError(
