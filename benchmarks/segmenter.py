@@ -1,6 +1,6 @@
-"""U-Nets that are trained here, against the untrained route, on images that they did not see.
+"""U-Nets that are trained here, against the cell network, on images that they did not see.
 
-`python -m benchmarks.segmenter` needs HISTOMARK_DATA, and takes about 8 CPU minutes.
+`python -m benchmarks.segmenter` needs HISTOMARK_DATA, and takes about 3 CPU minutes.
 """
 
 import os
@@ -78,7 +78,7 @@ def drawn(folder: Path):
 def main() -> int:
     with tempfile.TemporaryDirectory() as folder:
         rows = [*real(Path(folder)), *drawn(Path(folder))]
-    print("| images | measure | U-Net | untrained | difference |\n|---|---|---|---|---|")
+    print("| images | measure | U-Net | cell network | difference |\n|---|---|---|---|---|")
     above = None
     for images, title, figures, met in rows:
         shown = " | ".join(figures).replace("-", "−") + ("" if met else " (missed)")
