@@ -6,6 +6,7 @@ import resource
 import signal
 import sys
 import time
+from contextlib import closing
 from pathlib import Path
 
 import pytest
@@ -16,7 +17,8 @@ from histomark.mil.tile_bags import TileBags
 from histomark.recipes.settings import TileSettings
 from histomark.runtime import files as leftovers
 from histomark.runtime.files import read_csv
-from histomark.runtime.workers.pool import Spread
+from histomark.runtime.workers.pool import LocalWorkers, Spread
+from histomark.runtime.workers.process import Job
 from histomark.slides.sources import find_slides
 from tests.runtime.processes import contents, is_dead, wait_until
 
@@ -113,6 +115,16 @@ def test_a_full_disk_stops_extract_with_one_message(
     assert contents(out).keys() < extracted.keys()
     histomark.extract(slides, out, **options)
     assert contents(out) == extracted
+
+
+def test_no_slide_is_begun_after_an_error_that_ends_the_command(tmp_path):
+    (tmp_path / "taken").mkdir()
+    jobs = [Job.pack(name, (tmp_path / name).mkdir) for name in ("taken", "next", "last")]
+    with closing(LocalWorkers(1, "cpu")) as workers:
+        with pytest.raises(Exception, match="taken"):
+            list(workers.map(jobs[:2]))
+        list(workers.map(jobs[2:]))  # it waits for all that was queued before it
+    assert {path.name for path in tmp_path.iterdir()} == {"taken", "last"}
 
 
 def test_python_survives_a_feature_file_that_found_no_room(

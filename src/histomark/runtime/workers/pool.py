@@ -39,8 +39,9 @@ class LocalWorkers:
         self._threads = ThreadPoolExecutor(count, "supervisor")
 
     def map(self, jobs: Sequence[Job]) -> Iterator[tuple[str, Any]]:
-        """Yield each job's name and result, as they finish."""
-        names = {self._threads.submit(self._run, job): job.name for job in jobs}
+        """Yield each job's name and result, as they finish. None starts after one has raised."""
+        errors: list[Exception] = []
+        names = {self._threads.submit(self._run, job, errors): job.name for job in jobs}
         for future in as_completed(names):
             yield names[future], future.result()
 
@@ -51,10 +52,15 @@ class LocalWorkers:
             worker.close()
         self._threads.shutdown()
 
-    def _run(self, job: Job) -> Any:
+    def _run(self, job: Job, errors: list[Exception]) -> Any:
+        if errors:
+            raise errors[0]
         worker = self._idle.get()
         try:
             return worker.run(job)
+        except Exception as error:
+            errors.append(error)
+            raise
         finally:
             self._idle.put(worker)
 
