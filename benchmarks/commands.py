@@ -126,6 +126,13 @@ def scripted(function: str, inputs: list, out: list[str], options: dict) -> list
     return ["-c", f"from pathlib import PosixPath; import histomark; {call}"]
 
 
+def check(words: list[str], folder: Path, status: int, said: str) -> None:
+    """Refuse to time a failure. `calibrate` may finish, and then say that a control disagrees."""
+    finished = "calibrate" in words and (folder / "calibrate/report.html").is_file()
+    if status and not (finished and status == 1):
+        raise RuntimeError(f"{words} failed in {folder}:\n{said}")
+
+
 def seconds(words: list[str], source: Path, folder: Path) -> float:
     folder.mkdir(exist_ok=True)
     environment = os.environ | {"PYTHONPATH": str(source), "PYTHONDONTWRITEBYTECODE": ""}
@@ -133,8 +140,7 @@ def seconds(words: list[str], source: Path, folder: Path) -> float:
     done = subprocess.run(
         [sys.executable, *words], cwd=folder, env=environment, capture_output=True, text=True
     )
-    if done.returncode and "calibrate" not in words:  # which says that a control disagrees
-        raise RuntimeError(f"{words} failed in {folder}:\n{done.stderr}")
+    check(words, folder, done.returncode, done.stderr)
     return time.perf_counter() - start
 
 

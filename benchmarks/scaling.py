@@ -16,7 +16,7 @@ import pandas as pd
 import psutil
 import torch
 
-from benchmarks.commands import cases, draw_inputs, title_of, typed
+from benchmarks.commands import cases, check, draw_inputs, title_of, typed
 
 TIMES, MOST_TIME, MOST_MEMORY = 10, 10, 2.5
 WITHOUT_SLIDES = (
@@ -88,9 +88,8 @@ def cost(words: list[str], folder: Path) -> tuple[float, float]:
                 family = [command, *command.children(recursive=True)]
                 peak = max(peak, sum(each.memory_full_info().pss for each in family))
             time.sleep(0.2)
-        if command.returncode and "calibrate" not in words:  # which says that a control disagrees
-            said.seek(0)
-            raise RuntimeError(f"{words} failed in {folder}:\n{said.read()}")
+        said.seek(0)
+        check(words, folder, command.returncode, said.read())
     return time.perf_counter() - start, peak / 1e9
 
 
